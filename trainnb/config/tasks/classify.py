@@ -20,7 +20,7 @@ class Settings(TaskSettings):
 
     kind: Literal["classify"] = setting("classify", "The task.")
     text_column: str | None = setting(None, "The column with the text.")
-    pair_column: str | None = setting(None, "The column with the second sentence of a pair.")
+    pair_column: str | None = setting(None, "The column with the second sentence of a pair; empty for no pairs.")
     label_column: str | None = setting(None, "The column with the label.")
     id_column: str | None = setting(None, "The column with each row's id. Without one, rows are numbered from 0.")
     max_length: int = setting(128, "Truncate an example to this many tokens.", ge=4)
