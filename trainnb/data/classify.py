@@ -12,7 +12,6 @@ from functools import cache, partial
 from html import escape
 from importlib.metadata import version
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 from ..config.errors import Finding, TrainnbError
@@ -20,6 +19,7 @@ from ..config.job import Job
 from ..config.tasks.classify import Settings
 from .cache import cached, file_key
 from .classify_labels import Classes, data_classes, model_classes
+from .classify_model import check_model, check_tokens, load_tokenizer, model_name
 from .classify_rows import Example, Scan, label_key, scan_table
 from .classify_tokens import Encoded, write_tokens
 from .hub import model_config, model_folder
@@ -154,21 +154,13 @@ def _checked(job: Job) -> tuple[dict[str, _Split], Classes, list[Finding]]:
     return splits, classes, list(dict.fromkeys([*findings, *(Finding("note", "data", note) for note in notes)]))
 
 
-def _model(job: Job) -> str:
-    if job.model is None:
-        advice = "Give a folder or hub name; for random weights, a config.json with a tokenizer beside it."
-        raise TrainnbError(f"model is not set, and classification needs its tokenizer. {advice}", field="model")
-    return job.model
-
-
 def inspect(job: Job) -> DataSummary:
     """Check every row that the job may use."""
-    _model(job)
     splits, _, findings = _checked(job)
     return DataSummary(
         rows={name: split.selection.size(split.total) for name, split in splits.items()},
         fingerprints={name: split.fingerprint() for name, split in splits.items()},
-        findings=tuple(findings),
+        findings=(*findings, *check_model(job)),
     )
 
 # %% ../../nbs/data/classify.ipynb #c28bfe7e
@@ -180,36 +172,27 @@ class Prepared:
     classes: Classes
 
 
-def _tokenizer(folder: Path) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder)
-    except Exception as error:  # Each kind of tokenizer fails in its own way.
-        raise TrainnbError(f"Cannot load the tokenizer in {folder}: {error}", field="model") from None
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one, and every word is unknown.
-        raise TrainnbError(f"{folder} has no tokenizer files, such as tokenizer.json or vocab.txt.", field="model")
-    return tokenizer
-
-
 def prepare(job: Job) -> Prepared:
     """Fetch the model, and tokenize what the cache lacks."""
     splits, classes, _ = _checked(job)
-    source, max_length = model_folder(_model(job)), job.settings(Settings).max_length
+    source, max_length = model_folder(model_name(job)), job.settings(Settings).max_length
+    config = model_config(job) or {}
     if not classes.from_model:
         seen = {key: {"value": classes.labels[at], "name": classes.names[at]} for key, at in classes.indices().items()}
-        own = model_classes(model_config(job) or {}, seen)
+        own = model_classes(config, seen)
         classes = own if own and own.indices().keys() == seen.keys() else classes
     files = [
         file_key(file) for file in sorted(source.iterdir()) if file.suffix in (".json", ".txt", ".model", ".codes")
     ]
-    tokenizer = cache(partial(_tokenizer, source))
+    tokenizer = cache(partial(load_tokenizer, source))
 
     def encode(split: _Split) -> Encoded:
         rows = [[scan.folder for scan in split.scans], split.fingerprint()]
         key = [1, rows, files, version("transformers"), max_length, list(classes.indices())]
         write = partial(write_tokens, examples=split.examples(), classes=classes.indices(), max_length=max_length)
-        return Encoded(cached("classify-tokens", key, lambda folder: write(folder, tokenizer=tokenizer())))
+        encoded = Encoded(cached("classify-tokens", key, lambda folder: write(folder, tokenizer=tokenizer())))
+        check_tokens(encoded, config)
+        return encoded
 
     return Prepared({name: encode(split) for name, split in splits.items()}, classes)
 
