@@ -66,7 +66,7 @@ def rate(steps: Sequence[Mapping[str, Any]], unit: str = "samples") -> float:
 def product_seconds(shapes: Iterable[tuple[int, int, int]], precision: str = "fp32", repeats: int = 5) -> float:
     """The time of the bare matrix products of linear layers, given as `(rows, inputs, outputs)`, forward and backward.
 
-    Each product takes its best time with the faster of MKL and oneDNN, on operands that are already in cache.
+    Each product takes its best time with the faster of MKL and oneDNN, on operands that are in cache and laid out.
     """
     import torch
 
@@ -86,7 +86,7 @@ def product_seconds(shapes: Iterable[tuple[int, int, int]], precision: str = "fp
         x, weight, grad = (
             torch.randn(size, dtype=dtype) for size in [(rows, inputs), (outputs, inputs), (rows, outputs)]
         )
-        total += count * (best(x, weight) + best(grad, weight.T) + best(grad.T, x.T))
+        total += count * (best(x, weight) + best(grad, weight.T) + best(grad.T.contiguous(), x.T))
     return total
 
 

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Packing']
 
-# %% ../../nbs/models/bert_attention.ipynb #e35b20da
+# %% ../../nbs/models/bert_attention.ipynb #ffa04217
+import math
 from functools import cache, cached_property
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,42 +29,47 @@ def _groups(lengths: Rows) -> list[Rows]:
         order = order[size:]
     return groups
 
+# %% ../../nbs/models/bert_attention.ipynb #e9240a58
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sources: Tensor, slots: Tensor) -> Tensor:
+        ctx.slots = slots
+        return rows.index_select(0, sources)
 
-class _Padded(NamedTuple):
-    """How packed tokens map to padded groups. A padding slot repeats its sequence's last token."""
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(0, ctx.slots), None, None
 
-    tokens: Tensor
-    """The token in each slot."""
-    slots: Tensor
-    """The slot of each token."""
-    real: list[Tensor]
-    """For each group, which of its `(sequences, length)` slots are not padding."""
+
+class _Padded:
+    """Moves `(tokens, heads, size)` to and from one `(sequences, heads, length, size)` for each group."""
+
+    def __init__(self, lengths: Rows, groups: list[Rows], heads: int, device: torch.device) -> None:
+        sources, used, self.real = [], [], []
+        for group in groups:
+            ends = np.cumsum(lengths)[group, None, None]
+            wanted = ends - lengths[group, None, None] + np.arange(max(1, lengths[group].max()))
+            sources.append(np.minimum(wanted, ends - 1).clip(0) * heads + np.arange(heads)[:, None])
+            used.append((wanted < ends).repeat(heads, 1))
+            self.real.append(torch.from_numpy(wanted < ends).to(device))
+        source, filled = np.concatenate(sources, axis=None), np.flatnonzero(np.concatenate(used, axis=None))
+        slots = np.empty_like(filled)
+        slots[source[filled]] = filled
+        self._sources, self._slots = torch.from_numpy(source).to(device), torch.from_numpy(slots).to(device)
+        self._heads, self._shapes = heads, [group.shape for group in sources]
 
     def split(self, packed: Tensor) -> list[Tensor]:
-        """`(tokens, heads, size)` as one `(sequences, heads, length, size)` for each group."""
-        parts = packed.index_select(0, self.tokens).split([real.numel() for real in self.real])
-        return [part.unflatten(0, real.shape).transpose(1, 2) for part, real in zip(parts, self.real, strict=True)]
+        rows = _Gather.apply(packed.flatten(0, 1), self._sources, self._slots)
+        parts = rows.split([math.prod(shape) for shape in self._shapes])
+        return [part.view(*shape, -1) for part, shape in zip(parts, self._shapes, strict=True)]
 
     def join(self, groups: list[Tensor]) -> Tensor:
-        """The reverse of `split`."""
-        return torch.cat([group.transpose(1, 2).flatten(0, 1) for group in groups]).index_select(0, self.slots)
-
-
-def _pad(lengths: Rows, groups: list[Rows], device: torch.device) -> _Padded:
-    ends = np.cumsum(lengths)
-    tokens, real = [], []
-    for group in groups:
-        wanted = (ends - lengths)[group, None] + np.arange(max(1, lengths[group].max()))
-        real.append(wanted < ends[group, None])
-        tokens.append(np.minimum(wanted, ends[group, None] - 1).clip(0).ravel())
-    token, used = np.concatenate(tokens), np.flatnonzero(np.concatenate([mask.ravel() for mask in real]))
-    slots = used[np.argsort(token[used])]
-    moved = [torch.from_numpy(array).to(device) for array in (token, slots, *real)]
-    return _Padded(moved[0], moved[1], moved[2:])
+        rows = torch.cat([group.flatten(0, 2) for group in groups]).index_select(0, self._slots)
+        return rows.view(-1, self._heads, rows.shape[-1])
 
 # %% ../../nbs/models/bert_attention.ipynb #ee7866a9
 def _attend_padded(query: Tensor, key: Tensor, value: Tensor, real: Tensor, p: float) -> Tensor:
-    mask = real[:, None, None, :]
+    mask = real[:, None]
     if not (p and query.is_cpu):
         return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=p)
     bias = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -torch.inf)
@@ -104,6 +110,7 @@ class Packing:
     def __init__(self, lengths: Rows, device: torch.device, read: Rows | None = None) -> None:
         self._device = device
         self._keys = self._queries = np.asarray(lengths, dtype=np.int64)
+        self._layouts: dict[int, tuple[_Padded, _Padded]] = {}
         self._read = None
         if read is not None:
             if (np.diff(read) < 0).any():
@@ -115,11 +122,13 @@ class Packing:
         """The rows of `hidden` that need an output."""
         return hidden if self._read is None else hidden.index_select(0, self._read)
 
-    @cached_property
-    def _padded(self) -> tuple[_Padded, _Padded]:
-        groups = _groups(self._keys)
-        keys = _pad(self._keys, groups, self._device)
-        return keys if self._read is None else _pad(self._queries, groups, self._device), keys
+    def _padded(self, heads: int) -> tuple[_Padded, _Padded]:
+        if heads not in self._layouts:
+            groups = _groups(self._keys)
+            keys = _Padded(self._keys, groups, heads, self._device)
+            queries = keys if self._read is None else _Padded(self._queries, groups, heads, self._device)
+            self._layouts[heads] = queries, keys
+        return self._layouts[heads]
 
     @cached_property
     def _bounds(self) -> tuple[Tensor, Tensor, int, int]:
@@ -135,6 +144,6 @@ class Packing:
             return query + key[:0] + value[:0]
         if self._queries.all() and _has_varlen(query.device, query.dtype, query.shape[-1]):
             return _attend_varlen(query, key, value, self._bounds, p)
-        queries, keys = self._padded
+        queries, keys = self._padded(query.shape[1])
         groups = zip(queries.split(query), keys.split(key), keys.split(value), keys.real, strict=True)
         return queries.join([_attend_padded(*group, p) for group in groups])

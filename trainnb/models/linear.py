@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -38,7 +39,14 @@ def uses_onednn() -> bool:
     except (AttributeError, RuntimeError):
         return False
 
-# %% ../../nbs/models/linear.ipynb #bddeed9c
+# %% ../../nbs/models/linear.ipynb #30d328c8
+def _transposed(matrix: Tensor) -> Tensor:
+    """`matrix.T.contiguous()` in a quarter of the time: shuffling a pixel's channels is a vectorised transposition."""
+    size = matrix.numel()
+    pixel = matrix.as_strided((1, size, 1, 1), (size, 1, size, size))
+    return torch.channel_shuffle(pixel, len(matrix)).view(matrix.shape[::-1])
+
+
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -52,11 +60,9 @@ class _OneDnnLinear(torch.autograd.Function):
         for_x, for_weight, for_bias = ctx.needs_input_grad
         grad = grad.contiguous()
         rows = grad.view(-1, grad.shape[-1])
-        return (
-            _onednn(grad, weight.contiguous().T) if for_x else None,
-            _onednn(rows.T, x.view(-1, x.shape[-1]).T) if for_weight else None,
-            rows.sum(0) if for_bias else None,
-        )
+        bias_grad = rows.sum(0) if for_bias else None
+        weight_grad = _onednn(_transposed(rows), x.view(-1, x.shape[-1]).T) if for_weight else None
+        return _onednn(grad, weight.contiguous().T) if for_x else None, weight_grad, bias_grad
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -73,7 +79,8 @@ def dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
     dropped = round(p * 2**16)
     if not (training and x.is_cpu and 0 < dropped < 2**16):
         return F.dropout(x, p, training)
-    bits = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+    generator = np.random.SFC64(int(torch.randint(2**62, ())))
+    bits = torch.from_numpy(generator.random_raw(x.numel() // 4 + 1).view(np.int16))
     # Clamping gives 0 or 1 with vector instructions, which a comparison does not use.
     first_kept = dropped - 2**15
     keep = bits[: x.numel()].clamp_(first_kept - 1, first_kept).sub_(first_kept - 1).view(x.shape).to(x.dtype)

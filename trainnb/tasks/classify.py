@@ -22,6 +22,7 @@ from ..config.job import Job
 from ..config.tasks.classify import Settings
 from ..data.classify import prepare
 from ..data.classify_labels import Classes
+from ..data.classify_model import load_tokenizer
 from ..data.classify_tokens import Encoded
 from ..data.hub import is_pretrained, model_config, model_folder
 from ..data.order import Rows
@@ -98,15 +99,14 @@ class Classify(Task):
     """Fine-tune a transformers classifier with cross-entropy."""
 
     def __init__(self, job: Job) -> None:
-        from transformers import AutoTokenizer
-
         data, max_length = prepare(job), job.settings(Settings).max_length
         assert job.model is not None  # `prepare` has used its tokenizer.
         folder = model_folder(job.model)
         self._job, self._classes, self._encoded = job, data.classes, data.splits
         self._config = classifier_config({**(model_config(job) or {}), **data.classes.config()}, dropout=job.dropout)
         self._config.use_cache = False
-        self._tokenizer = AutoTokenizer.from_pretrained(folder, model_max_length=max_length)
+        self._tokenizer = load_tokenizer(folder)
+        self._tokenizer.model_max_length = max_length
         _agree_on_padding(self._tokenizer, self._config)
         self._packed = job.fast_path and not job.fixed_shapes and has_fast_path(self._config)
         token_types = "token_type_ids" in self._tokenizer.model_input_names
