@@ -50,6 +50,7 @@ class HubUnreachable(TrainnbError):
     """A model is not in the cache, and the hub did not answer."""
 
 
+_OFFLINE = "Run `trainnb prepare` where there is a network, or give a folder."
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
 _SMALL_FILES = ("*config.json", "*token*.json", "normalizer.json", "merges.txt", "bpe.codes", *_VOCABULARIES)
 _WEIGHT_FORMATS = ("model*.safetensors*", "pytorch_model*.bin*")
@@ -76,7 +77,7 @@ def _download(name: str, *patterns: str) -> Path:
     except Exception as error:  # The hub's client passes on the errors of whichever HTTP library it uses.
         raise HubUnreachable(
             f"model={name!r} is not a folder here, and could not be fetched from the hub ({type(error).__name__}: "
-            f"{str(error).partition(chr(10))[0]}). Run `trainnb prepare` where there is a network, or give a folder.",
+            f"{str(error).partition(chr(10))[0]}). {_OFFLINE}",
             field="model",
         ) from None
 
@@ -88,6 +89,11 @@ def _from_hub(name: str, *, weights: bool) -> Path:
     for pattern in _WEIGHT_FORMATS:
         if weights and _absent_weights(folder):
             folder = _download(name, pattern, *_SMALL_FILES)
+    if weights and (absent := _absent_weights(folder)):  # Offline, the client answers with whatever it has cached.
+        raise TrainnbError(
+            f"model={name!r}: {absent} is not in the cache, and the hub lacks it or is out of reach. {_OFFLINE}",
+            field="model",
+        )
     return folder
 
 
