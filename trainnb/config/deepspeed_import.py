@@ -178,9 +178,6 @@ def _pass_through(keys: Keys) -> None:
         message = "This block switches nothing on by itself, and is left out. Set the job's activation_checkpointing."
         keys.report("note", "activation_checkpointing", f"activation_checkpointing: {message}")
     keys.left = {path: value for path, value in keys.left.items() if value != "auto"}
-    for key in ("fp16", "bf16", ZERO):
-        if (value := keys.take(key)) is not None:
-            keys.report("error", key, f"{key}={value!r}: it should be a JSON object.")
     if extra := keys.rest():
         keys.changes["deepspeed.extra"] = extra
         listed = ", ".join(".".join(path) for path in keys.left)
@@ -197,6 +194,9 @@ def read_deepspeed(
     config = source if isinstance(source, Mapping) else read_settings(Path(source))
     keys = Keys(config)
     rename(keys)
+    for key in ("fp16", "bf16", ZERO):
+        if (value := keys.take(key)) is not None:
+            keys.report("error", key, f"{key}={value!r}: it should be a JSON object.")
     refuse_unsupported(keys)
     _batch(keys, workers)
     for read in (_precision, _sharding, _optimizer, _scheduler, _pass_through):

@@ -18,7 +18,7 @@ from ..config.errors import Finding, TrainnbError
 from ..config.job import Job
 from ..config.tasks.classify import Settings
 from .cache import cached, file_key
-from .classify_labels import Classes, data_classes, model_classes
+from .classify_labels import Classes, data_classes, model_classes, odd_labels
 from .classify_model import check_model, check_tokens, load_tokenizer, model_name
 from .classify_rows import Example, Scan, label_key, scan_table
 from .classify_tokens import Encoded, write_tokens
@@ -80,7 +80,8 @@ def _listed_names(tables: dict[str, Table], notes: list[str]) -> dict[str, Any]:
 def _seen(scans: list[Scan], listed: dict[str, Any]) -> dict[str, dict[str, Any]]:
     seen: dict[str, dict[str, Any]] = {}
     for key, label in chain.from_iterable(scan.labels.items() for scan in scans):
-        seen.setdefault(key, {**label, "name": label["name"] or listed.get(key)})
+        first = seen.setdefault(key, {**label, "name": label["name"] or listed.get(key), "texts": 0})
+        first["texts"] += label["texts"]
     return seen
 
 
@@ -137,7 +138,7 @@ def _gaps(job: Job, splits: dict[str, _Split]) -> Iterator[Finding]:
 def _checked(job: Job) -> tuple[dict[str, _Split], Classes, list[Finding]]:
     splits, tables = _read(job)
     notes = [note for split in splits.values() for scan in split.scans for note in scan.notes]
-    findings = list(_gaps(job, splits))
+    findings = [*_gaps(job, splits), *odd_labels(_seen(splits["train"].scans, {}) if "train" in splits else {})]
     for finding in findings:
         if finding.level == "error":
             raise TrainnbError(finding.message, field=finding.field)

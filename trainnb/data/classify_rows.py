@@ -10,6 +10,7 @@ import hashlib
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -54,10 +55,12 @@ MAX_LABELS = 20_000
 
 def label_key(label: Label) -> str:
     """The spelling by which labels are compared."""
-    text = str(label).strip()
+    text = unicodedata.normalize("NFKC", str(label)).strip()
     if text.lower() in ("true", "false"):
         return text.lower()
-    return text.partition(".")[0] if re.fullmatch(r"-?\d+\.0+", text) else text
+    if re.fullmatch(r"-?\d{1,15}\.0+|-?\d(\.\d+)?[eE]\+\d\d?", text) and float(text).is_integer():
+        return str(int(float(text)))
+    return text
 
 
 def _scalar(row: Row, key: str) -> Label | None:
@@ -88,7 +91,7 @@ class Scan:
     rows: int = 0
     digest: str = ""
     labels: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By `label_key`: the `value` as first written, its `name`, its `count`, and its first `place`."""
+    """By `label_key`: the `value` as first written, its `name`, first `place`, and number of `texts`."""
     gaps: dict[str, tuple[int, str]] = field(default_factory=dict)
     """For the text, pair, label and id: how many rows have none, and the first of them."""
     notes: list[str] = field(default_factory=list)
@@ -114,7 +117,7 @@ def _example(row: Row, need_labels: bool) -> Example:
     return Example(_scalar(row, "id"), first, second or None, label)
 
 
-def _count_label(scan: Scan, row: Row, label: Label) -> None:
+def _count_label(scan: Scan, row: Row, label: Label, has_text: bool) -> None:
     if (key := label_key(label)) not in scan.labels:
         if len(scan.labels) == MAX_LABELS:
             raise TrainnbError(
@@ -123,9 +126,9 @@ def _count_label(scan: Scan, row: Row, label: Label) -> None:
                 field="task.label_column",
             )
         codes = dict(enumerate(row.codes.get("label", ())))
-        name = codes.get(label, None) if isinstance(label, int) else None
-        scan.labels[key] = {"value": label, "name": name or _scalar(row, "name"), "count": 0, "place": row.place}
-    scan.labels[key]["count"] += 1
+        name = codes.get(label) if isinstance(label, int) else None
+        scan.labels[key] = {"value": label, "name": name or _scalar(row, "name"), "texts": 0, "place": row.place}
+    scan.labels[key]["texts"] += has_text
 
 # %% ../../nbs/data/classify_rows.ipynb #cd0675b2
 def _read(table: Table, columns: dict[str, Column], folder: Path) -> None:
@@ -139,7 +142,7 @@ def _read(table: Table, columns: dict[str, Column], folder: Path) -> None:
                     count, first = scan.gaps.get(key, (0, row.place))
                     scan.gaps[key] = count + 1, first
             if example.label is not None:
-                _count_label(scan, row, example.label)
+                _count_label(scan, row, example.label, bool(example.text or example.pair))
             try:
                 file.write(encode(example).encode() + b"\n")
             except UnicodeEncodeError:
@@ -157,6 +160,6 @@ def _read(table: Table, columns: dict[str, Column], folder: Path) -> None:
 def scan_table(table: Table, settings: Settings, *, need_labels: bool) -> Scan:
     """Check every row of a split. Until its files change, a second call reads nothing."""
     columns = wanted_columns(settings, need_labels=need_labels)
-    key = [1, table.key, [asdict(column) for column in columns.values()]]
+    key = [2, table.key, [asdict(column) for column in columns.values()]]
     folder = cached("classify-rows", key, lambda folder: _read(table, columns, folder))
     return Scan(**{**json.loads((folder / "scan.json").read_text(encoding="utf-8")), "folder": str(folder)})

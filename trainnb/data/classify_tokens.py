@@ -24,7 +24,7 @@ _ARRAYS = {"input_ids": "<i4", "type_ids": "u1", "offsets": "<i8", "labels": "<i
 
 def _tokenize(tokenizer: Any, examples: list[Example], max_length: int) -> list[tuple[list[int], list[int]]]:
     """Each example's token ids and type ids. One without a second sentence is a single sentence, among pairs too."""
-    encoded = {}
+    encoded: dict[int, tuple[list[int], list[int]]] = {}
     for paired in (False, True):
         if rows := [row for row, example in enumerate(examples) if bool(example.pair) == paired]:
             texts, pairs = [examples[row].text for row in rows], [examples[row].pair for row in rows]

@@ -59,7 +59,7 @@ def _declared(path: Path) -> str | None:
         if head.startswith(mark):
             return encoding
     even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(3 * min(even, odd), len(head) / 200):
+    if max(even, odd) > max(3 * min(even, odd), len(head) / 200, 1):
         return "utf-16-le" if odd > even else "utf-16-be"
     return None
 
