@@ -130,9 +130,12 @@ class Pretrainer(nn.Module):
                 state = sum_layer(layer, state, rows)
         return state[1].view(*ids.shape, -1)
 
-# %% ../../nbs/models/pretraining.ipynb #92c50ef2
-def _from_checkpoint(path: Path, vocabulary: int) -> Callable[[str, tuple[int, ...]], Tensor]:
-    stored = nvidia_weights(path)
+# %% ../../nbs/models/pretraining.ipynb #d886e032
+def _from_checkpoint(path: Path, config: Any) -> Callable[[str, tuple[int, ...]], Tensor]:
+    stored, vocabulary = nvidia_weights(path), config.vocab_size
+    layers = len({name.split(".")[3] for name in stored if name.startswith("bert.encoder.layer.")})
+    if layers != config.num_hidden_layers:
+        raise TrainnbError(f"{path} has {layers} layers, but the model {config.num_hidden_layers}.", field="model")
 
     def weight(name: str, shape: tuple[int, ...]) -> Tensor:
         value = stored.get(name)
@@ -150,5 +153,5 @@ def _from_checkpoint(path: Path, vocabulary: int) -> Callable[[str, tuple[int, .
 def pretraining_weights(config: Any, source: Path | None, seed: int) -> Callable[[str, tuple[int, ...]], Tensor]:
     """Each parameter's first value: from NVIDIA's checkpoint file, from a folder, which may lack the heads, or new."""
     if source is not None and source.is_file():
-        return _from_checkpoint(source, config.vocab_size)
+        return _from_checkpoint(source, config)
     return InitialWeights(lambda: stock_model(config), source, seed=seed, optional=("cls.", "bert.pooler."))
