@@ -50,7 +50,7 @@ class HubUnreachable(TrainnbError):
     """A model is not in the cache, and the hub did not answer."""
 
 
-_OFFLINE = "Run `trainnb prepare` where there is a network, or give a folder."
+_OFFLINE = "Check the name, run `trainnb prepare` where there is a network, or give a folder."
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
 _SMALL_FILES = ("*config.json", "*token*.json", "normalizer.json", "merges.txt", "bpe.codes", *_VOCABULARIES)
 _WEIGHT_FORMATS = ("model*.safetensors*", "pytorch_model*.bin*")
