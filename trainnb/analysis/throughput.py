@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+import trainnb
 from .diagnosis import Failure
 from .logs import Log, read_log
 from .report import Report, Table, duration, figure
@@ -112,6 +113,13 @@ class Comparison(Report):
         pairs = zip(self.speedups, devices, strict=True)
         return [speedup * devices[0] / own if speedup and own and devices[0] else None for speedup, own in pairs]
 
+    @property
+    def table(self) -> "pd.DataFrame":
+        """Every logged step, by run."""
+        import pandas as pd
+
+        return pd.concat([run.table for run in self.runs], keys=self.names, names=["run", None])
+
     def as_dict(self) -> dict[str, Any]:
         """What `trainnb throughput --json` prints."""
         rows = zip(self.runs, self.speedups, self.efficiencies, strict=True)
@@ -145,6 +153,7 @@ class _HasPath(Protocol):
 
 Source = str | os.PathLike[str] | _HasPath
 Supplied = int | Sequence[int] | None
+_SAMPLE = Path(trainnb.__file__).with_name("samples") / "throughput" / "megatron.txt"
 
 
 def _each(name: str, value: Supplied, runs: int) -> list[int | None]:
@@ -158,7 +167,7 @@ def _each(name: str, value: Supplied, runs: int) -> list[int | None]:
 
 
 def _report(source: Source, steps: str | Sequence[int | None] | None, supplied: dict[str, int | None]) -> Throughput:
-    path = getattr(source, "path", source)
+    path = source if isinstance(source, str | os.PathLike) else getattr(source, "path", None)
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise TrainnbError(f"source={source!r} is not a path. Give a run directory or a log.", field="source")
     chosen = None if steps is None else step_range(steps)
@@ -186,7 +195,7 @@ def _report(source: Source, steps: str | Sequence[int | None] | None, supplied: 
 
 # %% ../../nbs/analysis/throughput.ipynb #fb07d779
 def throughput(
-    source: Source | list[Source] | tuple[Source, ...],
+    source: Source | list[Source] | tuple[Source, ...] | None,
     steps: str | Sequence[int | None] | None = None,
     *,
     global_batch_size: Supplied = None,
@@ -197,9 +206,9 @@ def throughput(
     """Report on a run, a run directory or another tool's log; or compare a list of them.
 
     `steps` is an inclusive range such as `"151:200"`. Without it, the steady state is found. The other arguments
-    supply what a log does not say: one value, or one for each source.
+    supply what a log does not say: one value, or one for each source. A `source` of None is a small embedded log.
     """
-    sources = list(source) if isinstance(source, list | tuple) else [source]
+    sources = list(source) if isinstance(source, list | tuple) else [_SAMPLE if source is None else source]
     if not sources:
         raise TrainnbError("source is an empty list. Give a run directory or a log.", field="source")
     given = dict(
@@ -207,4 +216,6 @@ def throughput(
     )
     values = {name: _each(name, value, len(sources)) for name, value in given.items()}
     runs = [_report(one, steps, {name: values[name][index] for name in values}) for index, one in enumerate(sources)]
+    if source is None:
+        runs[0].speed.notes.append("No source was given, so this is the embedded, model-written sample.")
     return Comparison(runs) if len(runs) > 1 else runs[0]
