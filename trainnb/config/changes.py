@@ -142,9 +142,13 @@ def phases(job: Job) -> list[Job]:
     for number, differences in enumerate(job.later_phases, 2):
         try:
             for path in differences:
-                if path.partition(".")[0] not in _PHASE_FIELDS or path == "task.kind":
+                if path.partition(".")[0] not in _PHASE_FIELDS:
                     raise TrainnbError(f"{path} cannot differ between phases. {suggest(path, _PHASE_FIELDS)}")
-            result.append(make_job(differences, first))
+            own = make_job(differences, first)
+            for name in ("kind", *job.task.same_in_all_phases):
+                if getattr(own.task, name) != getattr(job.task, name):
+                    raise TrainnbError(f"task.{name} cannot differ between phases.")
+            result.append(make_job(job.task.for_later_phases(job.data), own))
         except TrainnbError as error:
             raise TrainnbError(f"Phase {number}: {error}", field="later_phases") from None
     return result

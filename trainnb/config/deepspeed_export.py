@@ -32,7 +32,7 @@ def _zero(job: Job, width: int | None) -> dict[str, Any]:
         zero["stage3_param_persistence_threshold"] = 10 * width
     if job.deepspeed.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
-    if job.deepspeed.offload_parameters:
+    if job.deepspeed.offload_parameters and job.zero_stage == 3:
         zero["offload_param"] = {"device": "cpu", "pin_memory": True}
     return zero
 
@@ -106,6 +106,8 @@ def deepspeed_config(job: Job, plan: Plan, width: int | None) -> dict[str, Any] 
         config["optimizer"] = {"type": "AdamW", "params": settings}
     else:
         config["zero_allow_untested_optimizer"] = True
+    if job.reduce_precision:
+        config["communication_data_type"] = job.reduce_precision
     if job.deepspeed.offload_optimizer:
         config["zero_force_ds_cpu_optimizer"] = False
     return _merged(config, job.deepspeed.extra)

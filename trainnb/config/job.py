@@ -22,6 +22,7 @@ from trainnb.config.sections import (
     TaskSettings,
     task_settings,
 )
+from .tracking import Tracking
 
 # %% ../../nbs/config/job.ipynb #7f246300
 Interval = Annotated[int, Field(ge=0)] | Literal["epoch"]
@@ -63,18 +64,28 @@ class Job(Section):
     cluster: str | None = setting(None, "A site profile (YAML).", "execution", location="path")
     device: Literal["auto", "cpu", "cuda", "npu", "hpu"] = setting("auto", "What to train on.", "execution")
     zero_stage: Literal["off", 0, 1, 2, 3] = setting("off", "0 to 3 use DeepSpeed; `off` plain torch.", "execution")
-    micro_batch_size: PositiveInt | None = setting(
-        None, "At most this many examples in one forward pass. Default: a worker's whole share.", "execution"
+    micro_batch_size: PositiveInt | Literal["auto"] | None = setting(
+        None,
+        "At most this many examples in one forward pass; `auto` takes what fits. Default: a worker's whole share.",
+        "execution",
     )
     eval_batch_size: int = setting(64, "At most this many examples in one pass of evaluation.", "execution", ge=1)
     activation_checkpointing: bool = setting(False, "Recompute activations to save memory.", "execution")
     fast_path: bool = setting(True, "Use trainnb's tuned forward pass where the model has one.", "execution")
+    fixed_shapes: bool | None = setting(None, "Pad batches to a few fixed shapes. Default: only on `hpu`.", "execution")
+    reduce_precision: Literal["fp32", "bf16", "fp16"] | None = setting(
+        None, "Send gradients between workers in this precision. Default: the engine's own.", "execution"
+    )
     loader_workers: int = setting(0, "Processes that prepare batches for each worker.", "execution", ge=0)
     hang_timeout_minutes: float = setting(30.0, "End a run that makes no progress for this long.", "execution", gt=0)
 
     log_every: int = setting(1, "Updates between lines of `metrics.jsonl`.", "execution", ge=1)
     eval_every: Interval = setting("epoch", "Updates between evaluations, or `epoch`; 0 for none.", "execution")
     checkpoint_every: Interval = setting(0, "Updates between checkpoints, or `epoch`; 0 for none.", "execution")
+    trace_steps: tuple[PositiveInt, PositiveInt] | None = setting(
+        None, "Write a torch.profiler trace of these updates, first and last, to `logs/`.", "execution"
+    )
+    dllogger: bool = setting(False, "Also write `dllogger.json`, in NVIDIA's format.", "execution")
     final_evaluation: bool = setting(True, "Score and predict when training ends.", "execution")
 
     init_from: str | None = setting(None, "Start from the weights of this run or checkpoint.", location="path")
@@ -91,6 +102,7 @@ class Job(Section):
     loss_scale: LossScale = LossScale()
     checkpoints: Checkpoints = Checkpoints()
     deepspeed: DeepSpeed = DeepSpeed()
+    tracking: Tracking = Tracking()
 
     @field_validator("task", mode="before")
     @classmethod
@@ -112,6 +124,8 @@ class Job(Section):
             raise ValueError("set exactly one of epochs and max_steps")
         if self.init_from and self.branch_from:
             raise ValueError("init_from and branch_from are both set; keep one")
+        if self.trace_steps and self.trace_steps[0] > self.trace_steps[1]:
+            raise ValueError(f"trace_steps={list(self.trace_steps)} ends before it begins")
         monitor = self.checkpoints.monitor
         if monitor is not None and monitor not in self.task.scores:
             raise ValueError(f"checkpoints.monitor={monitor!r} is not a score. {suggest(monitor, self.task.scores)}")

@@ -24,6 +24,12 @@ class TaskSettings(Section):
     """The name of the notebook in `recipes/` that runs this task."""
     scores: ClassVar[dict[str, Literal["min", "max"]]]
     """The scores that evaluation gives and that can be monitored, each with its better direction."""
+    same_in_all_phases: ClassVar[tuple[str, ...]] = ()
+    """Fields that a later phase may not change."""
+
+    def for_later_phases(self, data: str | None) -> dict[str, Any]:
+        """What later phases inherit beyond the fields themselves, by dotted path. `data` is the first phase's."""
+        return {}
 
 
 def task_settings(kind: object) -> type[TaskSettings]:
@@ -54,12 +60,19 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 class Optimizer(Section):
     """How gradients become an update."""
 
-    name: Literal["adamw"] = setting("adamw", "The optimizer.")
+    name: Literal["adamw", "lamb"] = setting("adamw", "The optimizer.")
     betas: tuple[Beta, Beta] = setting((0.9, 0.999), "The decay rates of the first and second moments.")
     epsilon: float = setting(1e-8, "Added to the root of the second moment.", gt=0)
     weight_decay: float = setting(0.01, "Decoupled weight decay.", ge=0)
     decay_all: bool = setting(False, "Decay biases and normalisation weights too.")
     max_grad_norm: float | None = setting(1.0, "Clip the global gradient norm to this; null for no clipping.", gt=0)
+    use_nvlamb: bool = setting(False, "LAMB only: apply the trust ratio to undecayed tensors too.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.use_nvlamb and self.name != "lamb":
+            raise ValueError(f"use_nvlamb has no meaning for {self.name}")
+        return self
 
 
 class Schedule(Section):

@@ -27,6 +27,8 @@ class DataSummary:
     dropped: dict[str, int] = field(default_factory=dict)
     """Training rows left out, by reason."""
     findings: tuple[Finding, ...] = ()
+    lengths: tuple[int, ...] = ()
+    """The 0th to 100th percentile of a training row's length, in tokens or hundredths of a second; empty if unknown."""
 
 
 class TaskData(Protocol):
