@@ -126,7 +126,7 @@ class Record:
         for path, exact in self._candidates(name, directory):
             if os.path.isfile(path):
                 if not exact:
-                    self.report(Finding("note", None, f"{name} is not here; read {path} in its place."), name.place)
+                    self.report(Finding("note", None, f"{name} is not here; read {path} in its place."), name.end)
                 return read_source(path, path.name)
         return None
 

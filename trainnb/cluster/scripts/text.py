@@ -67,6 +67,11 @@ class Text:
     def place(self) -> Mark:
         return Mark(*self.marks[0][:2]) if self.marks else Mark(0)
 
+    @property
+    def end(self) -> Mark:
+        """Where the last character was written: for `$ROOT/ds.json`, the line that names the file."""
+        return self[-1:].place
+
 # %% ../../../nbs/cluster/scripts/text.ipynb #57449c24
 def literal(string: str, at: Mark) -> Text:
     """`string`, as if written at `at`."""
