@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Reader', 'Sources', 'Lister', 'find_sources']
 
-# %% ../../nbs/data/audio_sources.ipynb #a7b84d63
+# %% ../../nbs/data/audio_sources.ipynb #39a4e57a
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..config.errors import TrainnbError, require
+from ..config.errors import TrainnbError
 from .audio_clips import Entry, index
 from .audio_readers import Columns, arrow_entries, librispeech_entries, ljspeech_entries, manifest_entries
 from .cache import cached, file_key
@@ -23,6 +24,7 @@ from .hub import read_object
 from .lines import read_lines
 from .splits import find_splits, refuse_copies
 from .tables import TABLE_SUFFIXES
+from .tables_sources import is_hub_name, load_splits
 
 # %% ../../nbs/data/audio_sources.ipynb #1577ba94
 Reader = Callable[[Iterable[Path], Columns, list[str]], Iterator[Entry]]
@@ -64,18 +66,17 @@ def _saved(path: Path, lister: Lister) -> Sources:
 
 
 def _hub(name: str, lister: Lister) -> Sources:
-    repository, _, subset = name.partition(":")
-    datasets = require("datasets", "datasets")
-    try:
-        splits = datasets.load_dataset(repository, subset or None)
-    except Exception as error:  # Whatever the hub's client, or the data set's own files, give rise to.
-        raise TrainnbError(
-            f"data={name!r} is not a file or folder here, and could not be loaded from the hub "
-            f"({type(error).__name__}: {' '.join(str(error).split())[:300]}). A subset is written OWNER/NAME:SUBSET.",
-            field="data",
-        ) from None
-    files = {str(split): [Path(file["filename"]) for file in rows.cache_files] for split, rows in splits.items()}
-    return {split: partial(_arrow, split, Path(), paths, lister) for split, paths in files.items()}
+    """Where `datasets` put its files is remembered, so compute nodes need no network."""
+
+    def build(folder: Path) -> None:
+        files = {split: [file["filename"] for file in rows.cache_files] for split, rows in load_splits(name).items()}
+        (folder / "files.json").write_text(json.dumps(files))
+
+    listing = cached("audio-hub", name, build) / "files.json"
+    if not all(Path(file).exists() for files in read_object(listing).values() for file in files):
+        build(listing.parent)
+    splits = {split: list(map(Path, files)) for split, files in read_object(listing).items()}
+    return {split: partial(_arrow, split, Path(), files, lister) for split, files in splits.items()}
 
 
 def _as_arrow(file: Path, lister: Lister) -> Path | None:
@@ -148,10 +149,7 @@ def _is_ljspeech(file: Path) -> bool:
 def find_sources(data: str, lister: Lister, named: Sequence[str] = ()) -> Sources:
     """A function that lists each split of `data`. `named` are the splits that the job asks for by name."""
     path = Path(data)
-    if not path.exists():
-        is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", data) and path.suffix.lower() not in TABLE_SUFFIXES
-        if not is_name or path.parent.is_dir():
-            raise TrainnbError(f"data={data!r} does not exist.", field="data")
+    if is_hub_name(data):
         return _hub(data, lister)
     if _is_ljspeech(metadata := path / "metadata.csv" if path.is_dir() else path):
         return {"train": partial(lister, "ljspeech", ljspeech_entries, [metadata])}

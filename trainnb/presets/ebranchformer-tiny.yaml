@@ -18,7 +18,7 @@ architecture:
   decoder_ffn_dim: 384
 sample: true
 global_batch_size: 32
-epochs: 20
+epochs: 15
 learning_rate: 1.5e-3
 schedule: {decay: linear, warmup_fraction: 0.1}
 checkpoints: {monitor: wer}

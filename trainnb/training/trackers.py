@@ -9,7 +9,6 @@ __all__ = ['scalars', 'Tracker', 'WeightsAndBiases', 'TensorBoard', 'Trackers']
 import html
 import json
 import os
-import sys
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -84,11 +83,12 @@ class TensorBoard:
         require("tensorboard", "tensorboard")
         from torch.utils.tensorboard import SummaryWriter
 
-        self.writer = SummaryWriter(str(logs / "tensorboard"), purge_step=step + 1 if step else 0, flush_secs=10)
+        self.writer = SummaryWriter(str(logs / "tensorboard"), purge_step=step + 1)
 
     def log(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
             self.writer.add_scalar(name, value, step)
+        self.writer.flush()  # Else a killed run would lose steps that its checkpoint has, and never log them again.
 
     def table(self, step: int, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         lines = (
@@ -99,12 +99,7 @@ class TensorBoard:
     def close(self, failed: bool) -> None:
         self.writer.close()
 
-# %% ../../nbs/training/trackers.ipynb #58c40357
-def _warn(name: str, error: Exception) -> None:
-    message = f"warning: {name} failed, and training goes on without it: {type(error).__name__}: {error}"
-    print(message, file=sys.stderr, flush=True)
-
-
+# %% ../../nbs/training/trackers.ipynb #363bf75b
 def _cell(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
@@ -112,26 +107,29 @@ def _cell(value: object) -> str:
 class Trackers:
     """The trackers that a job asks for, on rank 0. `logs` is the run's log folder, and `step` where it resumes."""
 
-    def __init__(self, job: Job, logs: Path, step: int = 0) -> None:
-        self.step, self.rows = step, job.tracking.predictions
+    def __init__(self, job: Job, logs: Path, step: int = 0, warn: Callable[[str], object] = print) -> None:
+        self.step, self.rows, self.warn = step, job.tracking.predictions, warn
         self.active: dict[str, Tracker] = {}
         if job.tracking.wandb:
             self._start("Weights & Biases", partial(WeightsAndBiases, job, logs))
         if job.tracking.tensorboard:
             self._start("TensorBoard", partial(TensorBoard, logs, step))
 
+    def _report(self, name: str, error: Exception) -> None:
+        self.warn(f"Warning: {name} failed, and training goes on without it ({type(error).__name__}: {error})")
+
     def _start(self, name: str, make: Callable[[], Tracker]) -> None:
         try:
             self.active[name] = make()
         except Exception as error:
-            _warn(name, error)
+            self._report(name, error)
 
     def _each(self, call: Callable[[Tracker], None]) -> None:
         for name, tracker in list(self.active.items()):
             try:
                 call(tracker)
             except Exception as error:
-                _warn(name, error)
+                self._report(name, error)
                 del self.active[name]
 
     def log(self, record: Mapping[str, Any]) -> None:
