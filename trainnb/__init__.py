@@ -19,6 +19,8 @@ _HOMES = {
     "train": "api.training",
     "Run": "api.run",
     "load_model": "api.run",
+    "throughput": "analysis.throughput",
+    "import_script": "cluster.scripts.importing",
     "TrainnbError": "config.errors",
     "RunFailed": "config.errors",
     "RunStopped": "config.errors",

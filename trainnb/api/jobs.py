@@ -24,9 +24,6 @@ def preview(job: Job) -> object:
 
 def prepare(job: Job) -> Check:
     """Fetch the model, and scan, tokenize and cache the data, so that a run can start at once and offline."""
-    checked = check_job(job)
-    if not checked.data:
-        checked.require()
     for phase in phases(job):
         task_data(phase).prepare(phase)
-    return checked
+    return check_job(job)

@@ -59,6 +59,7 @@ class ProgressDisplay:
         self.notes = Follower(run.events, from_end=True)
         self.first: tuple[int, float] | None = None
         self.drawn_at = self.logged_at = -float("inf")
+        self.ended = False
         self.handle: Any = None
         self.bar: Any = None
 
@@ -69,8 +70,9 @@ class ProgressDisplay:
     def __call__(self, status: dict[str, Any]) -> None:
         self.show_notes()
         now, last = time.monotonic(), status["state"] != "running"
-        if now - self.drawn_at < 0.5 and not last:
+        if self.ended or now - self.drawn_at < 0.5 and not last:
             return
+        self.ended = last
         if self.first is None and status.get("activity") == "training":
             self.first = status["step"], now
         done = status["step"] - self.first[0] if self.first else 0

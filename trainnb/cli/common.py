@@ -35,14 +35,14 @@ def emit(document: Any, text: object, *, as_json: bool) -> None:
 def join_parameters(arguments: list[str]) -> list[str]:
     """Turn each `-p NAME VALUE` into `--parameter=NAME=VALUE`."""
     rest, joined = list(arguments), []
-    while rest:
+    while rest and rest[0] != "--":
         argument = rest.pop(0)
         if argument in ("-p", "--parameter"):
             if len(rest) < 2 or rest[1] in ("-p", "--parameter", "--json") or "=" in rest[0]:
                 raise TrainnbError(f"-p takes a name and a value, as in: -p epochs 3. It got: -p {' '.join(rest[:1])}")
             argument = f"--parameter={rest.pop(0)}={rest.pop(0)}"
         joined.append(argument)
-    return joined
+    return joined + rest
 
 
 def parse_parameters(pairs: list[str] | None) -> dict[str, Any]:

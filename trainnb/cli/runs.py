@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['Folder', 'status', 'logs', 'cancel']
 
-# %% ../../nbs/cli/runs.ipynb #eaf580bc
+# %% ../../nbs/cli/runs.ipynb #667234e0
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ..analysis.runs import run_failure
 from ..api.run import Run
 from .common import Json, emit
+from ..rundir.files import RunDir
 
 # %% ../../nbs/cli/runs.ipynb #d9304740
 Folder = Annotated[Path, typer.Argument(help="The run's directory.")]
@@ -21,7 +24,9 @@ Folder = Annotated[Path, typer.Argument(help="The run's directory.")]
 def status(run_dir: Folder, as_json: Json = False) -> None:
     """Show where a run stands."""
     run = Run(run_dir)
-    emit({**run.status, "run_dir": str(run.path)}, repr(run), as_json=as_json)
+    failure = run_failure(RunDir(run.path))
+    document = {**run.status, "run_dir": str(run.path), "failure": asdict(failure) if failure else None}
+    emit(document, f"{run!r}\n{failure}" if failure else repr(run), as_json=as_json)
 
 
 def logs(

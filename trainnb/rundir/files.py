@@ -63,6 +63,7 @@ class RunDir:
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
         self.predictions = self.path / "predictions.jsonl"
+        self.dllogger = self.path / "dllogger.json"
         self.model = self.path / "model"
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"

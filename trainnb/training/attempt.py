@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['make_phases', 'run_attempt']
 
-# %% ../../nbs/training/attempt.ipynb #47a413d6
+# %% ../../nbs/training/attempt.ipynb #b6219e07
+import gc
 import importlib
 import os
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from ..rundir.files import RunDir, read_json
 from ..tasks.task import Task
 from .cpu import tune_cpu
 from .devices import Device, select_device
+from .dllogger import DLLogger
 from .engine import Engine, Weights
 from .loop import Loop, Stop
 from .progress import Progress
@@ -32,16 +35,20 @@ from .torch_engine import TorchEngine
 from .updates import Phase
 from .watchdog import Watchdog
 
-# %% ../../nbs/training/attempt.ipynb #2a932fdf
-def make_phases(job: Job, folder: Path, workers: int) -> list[Phase]:
-    """Each phase with its task and its steps."""
+# %% ../../nbs/training/attempt.ipynb #7587fd2a
+def make_phases(job: Job, folder: Path, workers: int, micro_batch_sizes: list[int] | None = None) -> list[Phase]:
+    """Each phase with its task and its steps. `micro_batch_sizes` are what the launcher made of `auto`."""
     jobs = phases(job)
     tasks: list[Task] = [
         importlib.import_module(f"trainnb.tasks.{job.task.kind}").make_task(one, folder) for one in jobs
     ]
     plan = make_plan(job, Layout(processes=workers), [len(task.splits.get("train", ())) for task in tasks])
     result: list[Phase] = []
-    for one, task, its_plan in zip(jobs, tasks, plan.each_phase, strict=True):
+    for index, (one, task, its_plan) in enumerate(zip(jobs, tasks, plan.each_phase, strict=True)):
+        if micro_batch_sizes and one.micro_batch_size == "auto":
+            size = micro_batch_sizes[index]
+            one = one.model_copy(update={"eval_batch_size": min(one.eval_batch_size, size)})
+            its_plan = replace(its_plan, micro_batch_size=size)
         result.append(Phase(one, task, its_plan, after=result[-1].end if result else 0))
     return result
 
@@ -79,7 +86,7 @@ def run_attempt(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, loc
     team = form_team(rank, workers, device.backend, timedelta(minutes=job.hang_timeout_minutes + 10))
     if workers != attempt["workers"]:
         raise TrainnbError(f"{attempt['workers']} workers were planned, but {workers} were started.", field="processes")
-    every = make_phases(job, run.path, workers)
+    every = make_phases(job, run.path, workers, attempt.get("micro_batch_sizes"))
     checkpoint = Checkpoint.open(Path(attempt["checkpoint"])) if attempt["checkpoint"] else None
     weights, stored = first_weights(job, every[0].task, checkpoint)
     engine = _make_engine(run, every[0], device, weights, team)
@@ -88,6 +95,9 @@ def run_attempt(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, loc
     progress = _progress(run, engine, checkpoint)
     recorder = Recorder(run, job, progress.step, leads=team.leads, alive=watchdog.alive)
     try:
+        if job.dllogger and team.leads:
+            plans = [phase.plan for phase in every]
+            recorder.dllogger = DLLogger(run.dllogger, job.model_dump(mode="json"), plans, progress.step)
         if stored:
             take_over(engine, stored, recorder.note)
         saver, timer = Saver(run, job, engine, team, recorder.tick), Timer(job, run, team, device, progress.step)
@@ -103,6 +113,8 @@ def run_attempt(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, loc
             watchdog=watchdog,
             saved=own,
         )
+        gc.freeze()  # What exists now stays, so collections during training need not look at it.
+        gc.set_threshold(2000)
         team.wait()
         watchdog.begin(job.hang_timeout_minutes * 60)
         recorder.tell(activity="training")

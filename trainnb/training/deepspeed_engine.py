@@ -20,6 +20,7 @@ from ..models.weights import fill
 from ..tasks.task import Task
 from .devices import Device
 from .engine import Engine, Passes, Weights
+from .lamb import Lamb, zero_partition
 from .optimizers import make_optimizer, parameter_groups
 from .team import Team
 
@@ -45,6 +46,8 @@ class DeepSpeedEngine(Engine):
     ) -> None:
         super().__init__(task, job, device)
         self.team = team
+        # On a CPU, DeepSpeed would spend a minute compiling an operator that only its inference engine calls.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(device.backend, auto_mpi_discovery=False)
         if job.zero_stage == 3:
             dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[job.precision]
@@ -89,6 +92,9 @@ class ZeroEngine(DeepSpeedEngine):
         super().__init__(task, job, device, weights, team, config)
         self.zero = self.engine.optimizer
         self.zero.loss_scaler.raise_error_at_min_scale = False  # The loop judges a run that keeps overflowing.
+        if isinstance(self.optimizer, Lamb):
+            trainable = [self.parameters[name] for name in self.trainable]
+            self.optimizer.partition = zero_partition(self.optimizer, trainable, device.torch)
         if job.precision != "fp32":  # DeepSpeed made its master copy from rounded weights.
             for name in self.trainable:
                 self.write(name, weights(name, self.shapes[name]).float())

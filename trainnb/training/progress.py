@@ -26,6 +26,7 @@ class Progress:
     best_scores: list[float] = field(default_factory=list)
     evaluations_since_best: int = 0
     timed_samples: float = 0
+    timed_tokens: float = 0
     timed_seconds: float = 0
 
     def count_score(self, score: float, job: Job) -> bool:

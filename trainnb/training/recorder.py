@@ -12,6 +12,7 @@ from typing import Any
 
 from ..config.job import Job
 from ..rundir.files import RunDir, to_json
+from .dllogger import DLLogger
 from .saving import writing
 from .trackers import Trackers
 
@@ -26,7 +27,8 @@ class Recorder:
 
     def __init__(self, run: RunDir, job: Job, step: int, *, leads: bool, alive: Callable[[], None]) -> None:
         self.run, self.leads, self.alive = run, leads, alive
-        self.trackers = Trackers(job, run.logs, step) if leads else None
+        self.trackers = Trackers(job, run.logs, step, warn=run.note) if leads else None
+        self.dllogger: DLLogger | None = None
         self.news: dict[str, Any] = {"step": step}
         self.told_at = 0.0
         if leads:
@@ -36,6 +38,8 @@ class Recorder:
         if self.trackers:
             with writing(self.run.metrics.name, self.run.path), open(self.run.metrics, "a", encoding="utf-8") as file:
                 file.write(to_json(record))
+                if self.dllogger:
+                    self.dllogger.log(record)
             self.trackers.log(record)
 
     def note(self, message: str) -> None:

@@ -91,6 +91,7 @@ def _summary(run: RunDir, loop: Loop, results: dict[str, Evaluation], step: int)
         "zero_stage": loop.engine.zero_stage,
         "device": loop.engine.device.kind,
         "samples_per_second": progress.timed_samples / progress.timed_seconds if progress.timed_seconds else None,
+        "tokens_per_second": progress.timed_tokens / progress.timed_seconds if progress.timed_seconds else None,
         "model_step": step,
         "stopped_early": progress.step < loop.phases[-1].end,
         "overflows": progress.overflows,
@@ -121,4 +122,6 @@ def finish(run: RunDir, loop: Loop) -> None:
         _export(run, loop)
         if loop.team.leads:
             _write_predictions(run, loop, results)
+            if loop.recorder.dllogger:
+                loop.recorder.dllogger.finish(loop.progress.timed_samples, loop.progress.timed_seconds)
             write_json(run.summary, _summary(run, loop, results, step) | timing)

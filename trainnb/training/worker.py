@@ -7,6 +7,7 @@ __all__ = ['describe_error', 'main']
 
 # %% ../../nbs/training/worker.ipynb #84946f72
 import faulthandler
+import gc
 import os
 import socket
 import sys
@@ -38,6 +39,7 @@ def describe_error(error: BaseException) -> str:
 
 # %% ../../nbs/training/worker.ipynb #0a76ff09
 def main(folder: str) -> None:
+    gc.set_threshold(100_000)  # At the default, a quarter of the time to import torch and transformers is collection.
     run = RunDir(folder)
     watchdog = Watchdog(run)
     watchdog.start()
