@@ -48,11 +48,12 @@ def stock_trainer(args, mode):
     def width(batch):
         return MAX_LENGTH if padded else max(lengths[index] for index in batch)
 
-    lengths = [len(encode(row)["input_ids"]) for row in rows]
+    chunks = ([row["sentence"] for row in rows[start : start + 1000]] for start in range(0, len(rows), 1000))
+    lengths = [min(len(ids), MAX_LENGTH) for chunk in chunks for ids in tokenizer(chunk)["input_ids"]]
     grouped = mode == "grouped by length"
     order = get_length_grouped_indices(lengths, BATCH) if grouped else random.sample(range(len(rows)), len(rows))
     epoch = [order[start : start + BATCH] for start in range(0, len(order) - BATCH + 1, BATCH)]
-    timed = typical(epoch, width, max(1, args.steps // 4) if padded else args.steps)
+    timed = typical(epoch, width, max(2, args.steps // 6) if padded else args.steps)
     batches = [max(timed, key=width)] * 2 + timed  # The warm-up claims all the memory that the timed updates need.
     examples, ends = [encode(rows[index]) for batch in batches for index in batch], []
     rows.clear()
@@ -88,7 +89,7 @@ def stock_trainer(args, mode):
     }
 
 
-def ours(args):
+def ours(args, steps):
     import trainnb
 
     with tempfile.TemporaryDirectory() as folder:
@@ -98,16 +99,16 @@ def ours(args):
             model=args.model,
             run_dir=f"{folder}/run",
             global_batch_size=BATCH,
-            max_steps=args.warmup + args.steps,
+            max_steps=args.warmup + steps,
             precision=args.precision,
             seed=SEED,
             eval_every=0,
             overrides={"final_evaluation": False, "checkpoints.monitor": None, "device": "cpu"},
         )
         trainnb.train(job)
-        steps = updates(job.run_dir, warmup=args.warmup)
+        timed = updates(job.run_dir, warmup=args.warmup)
         config = json.loads(Path(job.run_dir, "model", "config.json").read_text(encoding="utf-8"))
-    return {"rate": rate(steps), "tokens": rate(steps, "tokens") / rate(steps), "config": config}
+    return {"rate": rate(timed), "tokens": rate(timed, "tokens") / rate(timed), "config": config}
 
 
 def bound(config, tokens, precision):
@@ -131,13 +132,21 @@ def prepared(args):
 
 
 def speed(args):
+    results = {}
+
+    def measure(name, function, *more, env=None):
+        results[name] = result = isolated(function, args, *more, env=env)
+        print(f"{name}: {result.value['rate']:.2f} samples/s, {result.peak_mb:,.0f} MB", flush=True)
+        return result
+
     isolated(prepared, args)
-    tuned = isolated(ours, args)
+    tuned = measure("trainnb", ours, args.steps)
     limit = isolated(bound, tuned.value["config"], round(tuned.value["tokens"] * BATCH), args.precision).value
-    results = {"trainnb": tuned}
+    print(f"Bare matrix products: {limit:.2f} samples/s", flush=True)
+    for mode in TRAINER_MODES:
+        measure(f"Trainer, {mode}", stock_trainer, mode)
     if args.precision == "fp32":
-        results["trainnb without oneDNN"] = isolated(ours, args, env={"TRAINNB_ONEDNN": "0"})
-    results |= {f"Trainer, {mode}": isolated(stock_trainer, args, mode) for mode in TRAINER_MODES}
+        measure("trainnb without oneDNN", ours, max(1, args.steps // 2), env={"TRAINNB_ONEDNN": "0"})
     real = results["Trainer, dynamic padding"].value["real tokens"]
     rows = [
         {
@@ -195,8 +204,8 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="google-bert/bert-base-chinese")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--steps", type=int, default=12, help="timed updates; a quarter of them when padded to 128")
-    parser.add_argument("--warmup", type=int, default=6, help="trainnb's updates before those")
+    parser.add_argument("--steps", type=int, default=10, help="timed updates; the slowest contenders make fewer")
+    parser.add_argument("--warmup", type=int, default=5, help="trainnb's updates before those")
     args = parser.parse_args()
     report = table({"speed": speed, "memory": memory}[args.what](args))
     print(f"\n{machine()}; {args.precision}\n\n{report}")

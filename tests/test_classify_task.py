@@ -106,6 +106,29 @@ def test_dropout_sets_every_dropout(tmp_path, data, family):
     assert task.loss(model, inputs)["loss"] != task.loss(model, inputs)["loss"]
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_trainable_parameter_gets_a_gradient(tmp_path, data, family):
+    task, model = build(save_model(tmp_path / "base", family), data[0])
+    task.loss(model, task.splits["train"].batch(ROWS[:1], None).inputs)["loss"].backward()
+    assert [name for name, value in model.named_parameters() if value.requires_grad and value.grad is None] == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_dropout_prob": "0.1"}, "hidden_dropout_prob"),
+        ({"intermediate_size": 24.0}, "intermediate_size"),
+        ({"num_attention_heads": 3}, "attention heads"),
+        ({"model_type": "brt"}, "no text classifier for model_type='brt'"),
+    ],
+)
+def test_a_faulty_configuration_is_named(tmp_path, data, changes, message):
+    base, file = save_model(tmp_path / "base"), tmp_path / "base/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    with pytest.raises(TrainnbError, match=message):
+        build(base, data[0])
+
+
 @pytest.mark.parametrize(
     "overrides", [{"fast_path": False}, {"fixed_shapes": True}, {"fast_path": False, "activation_checkpointing": True}]
 )

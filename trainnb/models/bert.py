@@ -41,16 +41,16 @@ def self_attention(module: Any, hidden: Tensor, packing: Packing) -> Tensor:
 def post_norm_layer(layer: Any, hidden: Tensor, packing: Packing) -> Tensor:
     """A `BertLayer`."""
     hidden = layer.attention.output(self_attention(layer.attention.self, hidden, packing), packing.select(hidden))
-    hidden = layer.output(layer.intermediate(hidden), hidden)
-    return hidden
+    output: Tensor = layer.output(layer.intermediate(hidden), hidden)
+    return output
 
 
 def pre_norm_layer(layer: Any, hidden: Tensor, packing: Packing) -> Tensor:
     """A `MegatronBertLayer`."""
     context = self_attention(layer.attention.self, layer.attention.ln(hidden), packing)
     hidden = layer.attention.output(context, packing.select(hidden))
-    hidden = layer.output(layer.intermediate(layer.ln(hidden)), hidden)
-    return hidden
+    output: Tensor = layer.output(layer.intermediate(layer.ln(hidden)), hidden)
+    return output
 
 # %% ../../nbs/models/bert.ipynb #ccb06842
 def first_tokens(lengths: Rows) -> Rows:

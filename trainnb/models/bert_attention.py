@@ -59,7 +59,7 @@ class _Padded:
         self._heads, self._shapes = heads, [group.shape for group in sources]
 
     def split(self, packed: Tensor) -> list[Tensor]:
-        rows = _Gather.apply(packed.flatten(0, 1), self._sources, self._slots)
+        rows = _Gather.apply(packed.flatten(0, 1), self._sources, self._slots)  # type: ignore[no-untyped-call]
         parts = rows.split([math.prod(shape) for shape in self._shapes])
         return [part.view(*shape, -1) for part, shape in zip(parts, self._shapes, strict=True)]
 

@@ -58,9 +58,12 @@ def stock_classifier(config: Any) -> Any:
     from transformers import AutoModelForSequenceClassification
 
     try:
-        return AutoModelForSequenceClassification.from_config(copy.deepcopy(config))
+        model = AutoModelForSequenceClassification.from_config(copy.deepcopy(config))
     except ValueError as error:
         raise TrainnbError(f"The model's configuration is not valid: {error}", field="model") from None
+    if config.model_type == "xlnet":  # Only pretraining uses it, and DDP would wait for its gradient.
+        model.transformer.mask_emb.requires_grad_(False)
+    return model
 
 
 def checkpoint_activations(model: Any) -> None:

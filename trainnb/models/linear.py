@@ -69,7 +69,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by the faster library."""
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if plain and x.ndim > 1 and x.numel() * len(weight) >= 2**21 and uses_onednn():
-        product: Tensor = _OneDnnLinear.apply(x.contiguous(), weight, bias)
+        product: Tensor = _OneDnnLinear.apply(x.contiguous(), weight, bias)  # type: ignore[no-untyped-call]
         return product
     return F.linear(x, weight, bias)
 

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Text', 'class_scores', 'Classify', 'make_task', 'Classifier', 'load_model']
 
-# %% ../../nbs/tasks/classify.ipynb #11913336
-import logging
+# %% ../../nbs/tasks/classify.ipynb #997402a0
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -118,7 +117,7 @@ class Classify(Task):
         source = folder if is_pretrained(job.model) else None
         self._weights = classifier_weights(self._config, source, seed=job.seed, same_labels=data.classes.from_model)
         if self._weights.seeded and not (job.init_from or job.branch_from):
-            logging.getLogger(__name__).info("New weights: %s", ", ".join(self._weights.seeded) if source else "all")
+            print("New weights:", ", ".join(self._weights.seeded) if source else "all")
 
     def build_model(self) -> nn.Module:
         model: nn.Module = stock_classifier(self._config).train()
