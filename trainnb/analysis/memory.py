@@ -44,6 +44,7 @@ class Need:
     """What one worker needs, beyond the interpreter and the device's runtime."""
 
     parameters: int
+    trained: int
     device: Memory | None
     """None on a CPU, where everything is on the host."""
     host: Memory
@@ -134,6 +135,7 @@ def estimate(
     if parts is None:
         return None
     parameters = sum(part.parameters * part.count for part in parts)
+    trained = sum(part.parameters * part.count for part in parts if not part.frozen)
     training, evaluation = _activations(parts, job, cpu)
     scored = min(job.eval_batch_size, job.eval_batch_size if evaluated is None else -(-evaluated // plan.workers))
     scored *= job.final_evaluation or job.eval_every != 0
@@ -143,7 +145,7 @@ def estimate(
     activations = max(training * micro, evaluation * scored)
     device += Memory(activations=activations, buffers=_SLACK * activations)
     if cpu:
-        return Need(parameters, None, device + host)
+        return Need(parameters, trained, None, device + host)
     # Below stage 3 DeepSpeed takes the whole model from the host, in fp32.
     loading = 4 * parameters * (job.zero_stage in (0, 1, 2)) - host.total
-    return Need(parameters, device, host + Memory(buffers=max(loading, min(12 * parameters, 2 * _FILE_BYTES))))
+    return Need(parameters, trained, device, host + Memory(buffers=max(loading, min(12 * parameters, 2 * _FILE_BYTES))))

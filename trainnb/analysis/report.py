@@ -26,7 +26,9 @@ def duration(seconds: float | None) -> str:
 
 
 def size(number: float) -> str:
-    """Bytes, in GiB or MiB."""
+    """Bytes, in a unit that suits them."""
+    if number < 2**20:
+        return f"{number / 2**10:,.0f} KiB"
     return f"{number / 2**30:,.1f} GiB" if number >= 2**30 else f"{number / 2**20:,.0f} MiB"
 
 # %% ../../nbs/analysis/report.ipynb #b56af37a

@@ -11,7 +11,9 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from .disk import Storage, check_disk, storage_of
 from .job import check_arithmetic, check_engine, check_machine, check_selection
+from .memory import Forecast, check_memory, forecast, resolve_auto
 from ..cluster.layout import expects_accelerator, resolve_layout
 from ..config.changes import phases
 from ..config.deepspeed_export import deepspeed_config, model_width
@@ -36,6 +38,9 @@ class Check:
     """Exactly what the engine would get; None for plain torch."""
     data: tuple[DataSummary, ...] = ()
     """One for each phase, if all could be read."""
+    memory: Forecast | None = None
+    """None, like `storage`, for a model whose form is not known."""
+    storage: Storage | None = None
 
     @property
     def errors(self) -> list[Finding]:
@@ -65,7 +70,13 @@ class Check:
             raise TrainnbError("\n".join(finding.message for finding in errors), field=errors[0].field)
 
     def as_dict(self) -> dict[str, Any]:
-        return {"plan": self.plan.as_dict(), "findings": list(map(asdict, self.findings)), "deepspeed": self.deepspeed}
+        return {
+            "plan": self.plan.as_dict(),
+            "findings": list(map(asdict, self.findings)),
+            "deepspeed": self.deepspeed,
+            "memory": self.memory.as_dict() if self.memory else None,
+            "checkpoint_bytes": self.storage.checkpoint if self.storage else None,
+        }
 
     def __repr__(self) -> str:
         return "\n".join([*(f"{name:<12}{value}" for name, value in describe(self)), *map(str, self.findings)])
@@ -90,10 +101,13 @@ def describe(check: Check) -> list[tuple[str, str]]:
             facts.append(
                 ("rows", ", ".join(f"{rows:,} {split}" for split, rows in check.data[number - 1].rows.items()))
             )
-        passes = f"{phase.accumulation_steps} x at most {phase.micro_batch_size} on each worker"
+        count = phase.accumulation_steps
+        passes = f"{count} pass{'es' * (count > 1)} of at most {phase.micro_batch_size} on each worker"
         length = "unknown until the data is read" if phase.total_steps is None else f"{phase.total_steps:,}"
-        facts.append(("batch", f"{phase.global_batch_size:,} an update: {passes}"))
+        facts.append(("batch", f"{phase.global_batch_size:,} examples an update, in {passes}"))
         facts.append(("updates", f"{length}, at a peak learning rate of {phase.learning_rate:g}"))
+    if check.memory:
+        facts.append(("memory", str(check.memory)))
     return facts
 
 # %% ../../nbs/checks/report.ipynb #7c22ea25
@@ -112,8 +126,11 @@ class _Findings(list[Finding]):
             self.add([Finding("error", error.field or field, str(error))], lenient=lenient)
 
 
-def check_job(job: Job, *, read_data: bool = True) -> Check:
-    """Check `job`. Without `read_data` only its settings are, which is instant."""
+def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None) -> Check:
+    """Check `job`. Without `read_data` only its settings are, which is instant.
+
+    `auto_limit` caps a micro-batch that is `auto`.
+    """
     found, planning = _Findings(), not read_data or job.data is None and not job.sample
     layout, config, deepspeed = Layout(job.nodes or 1, job.processes or 1), job.architecture, None
     data: list[DataSummary] = []
@@ -130,11 +147,19 @@ def check_job(job: Job, *, read_data: bool = True) -> Check:
             found.add(
                 [Finding("warning", "data", "data is not set. Give the folder or file to train on: -p data PATH")]
             )
-    plan = make_plan(job, layout, [summary.rows.get("train") for summary in data])
+    sized, memory = job, None
+    with found.catching("cluster"):
+        sized = resolve_auto(job, layout, config, data, at_most=auto_limit)
+        memory = forecast(sized, layout, config, data)
+        found.add(check_memory(sized, layout, config, data) if memory and not memory.fits() else ())
+    storage = storage_of(job, memory.need) if memory and job.max_steps != 0 else None
+    plan = make_plan(sized, layout, [summary.rows.get("train") for summary in data])
     found.add([*check_arithmetic(job, plan), *check_engine(job), *check_selection(job, plan)])
     with found.catching("deepspeed"):
         deepspeed = deepspeed_config(job, plan, model_width(config))
-    check = Check(job, plan, (), deepspeed, tuple(data))
+    check = Check(job, plan, (), deepspeed, tuple(data), memory, storage)
+    if storage:
+        found.add([check_disk(job, storage, check.run_dir if data else None)])
     if data:
         with found.catching("run_dir"):
             _check_history(check)

@@ -54,17 +54,9 @@ def oom_kills() -> int | None:
 def read_usage(run: RunDir) -> list[Usage]:
     """The latest attempt's workers, as far as they have written."""
     names, found = {item.name for item in fields(Usage)}, list[Usage]()
-    for rank in range(read_json(run.logs / "timing-0.json").get("workers", 0)):
+    for rank in range(read_json(run.timing(0)).get("workers", 0)):
         with suppress(TypeError):
-            found.append(
-                Usage(
-                    **{
-                        name: value
-                        for name, value in read_json(run.logs / f"timing-{rank}.json").items()
-                        if name in names
-                    }
-                )
-            )
+            found.append(Usage(**{name: value for name, value in read_json(run.timing(rank)).items() if name in names}))
     return [usage for usage in found if usage.attempt == found[0].attempt]
 
 # %% ../../nbs/rundir/usage.ipynb #eaf9a249

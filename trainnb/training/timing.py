@@ -97,10 +97,10 @@ class Timer:
         self.job, self.run, self.team, self.device = job, run, team, device
         self._accelerator = None if device.kind == "cpu" else torch.get_device_module(device.kind)
         self._clock, self._counter = _Clock(self._accelerator), FlopCounter()
-        self._tracer = _Tracer(getattr(job, "trace_steps", None), run.logs / f"trace-{team.rank}.json")
-        self._next_step, self._updates = step + 1 if isinstance(step, int) else 1, 0
+        self._tracer = _Tracer(job.trace_steps, run.trace(team.rank))
+        self._next_step, self._updates = step + 1, 0
         self._started = psutil.Process().create_time()
-        before = read_json(run.logs / "timing-0.json") if team.leads else {}
+        before = read_json(run.timing(0)) if team.leads else {}
         name = self._accelerator.get_device_name() if self._accelerator else "cpu"
         self.usage = Usage(
             attempt=team.share(time.time()),
@@ -135,7 +135,7 @@ class Timer:
         if name == "checkpoint":  # A run that is stopping ends here.
             self._write()
 
-    def step_done(self, step: int, tokens: int = 0) -> None:
+    def step_done(self, step: int, tokens: int) -> None:
         """Told after each update, with its tokens over all workers."""
         tokens = max(tokens, 1)  # For a task that counts none, every update is alike.
         self.usage.counted_tokens += tokens * self._counting
@@ -156,7 +156,7 @@ class Timer:
         usage.peak_host_bytes = peak_host_bytes()
         usage.peak_device_bytes = self._accelerator.max_memory_allocated() if self._accelerator else None
         with suppress(OSError):  # The figures are not worth a run; a full disk is reported by the next save.
-            write_json(self.run.logs / f"timing-{usage.rank}.json", asdict(usage))
+            write_json(self.run.timing(usage.rank), asdict(usage))
 
     def report(self) -> dict[str, Any]:
         """Entries for `summary.json`, on the leader. Every worker calls it."""
