@@ -9,18 +9,18 @@ __all__ = ['Run', 'load_model']
 import importlib
 import json
 import os
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..cluster import tracking
+from ..cluster.snapshot import Snapshot
 from ..config.errors import TrainnbError
-from ..config.files import require_readable
+from ..config.files import load_job, require_readable
 from ..config.html import facts_html
 from ..config.job import Job
 from ..config.sections import task_settings
 from ..rundir.checkpoints import list_checkpoints
 from ..rundir.files import MODEL_NOTE, RunDir, read_json
-from ..rundir.lock import current_status, is_live
 from ..rundir.metrics import Follower, tail
 
 if TYPE_CHECKING:
@@ -50,12 +50,18 @@ class Run:
 
     @property
     def job(self) -> Job:
-        return self._files.read_job()
+        queued = Snapshot(self._files).job
+        return load_job(queued) if queued.exists() and not self._files.config.exists() else self._files.read_job()
+
+    @property
+    def job_id(self) -> str | None:
+        """Slurm's, if the run was submitted to it."""
+        return tracking.Submission(self._files).job_id
 
     @property
     def status(self) -> dict[str, Any]:
         """`state`, `step`, `error` and more. A run whose processes are gone is `failed`, not `running`."""
-        return current_status(self._files)
+        return tracking.current_status(self._files)
 
     @property
     def summary(self) -> dict[str, Any] | None:
@@ -86,10 +92,11 @@ class Run:
         return [checkpoint.path for checkpoint in list_checkpoints(self._files.checkpoints)]
 
     def logs(self, rank: int = 0, lines: int = 100) -> str:
-        """The end of one worker's log."""
+        """The end of one worker's log; of the batch log, while a submitted run has no workers yet."""
         if rank and not self._files.rank_log(rank).exists():
             raise TrainnbError(f"{self.path} has no log of rank {rank}.")
-        return tail(self._files.rank_log(rank), lines)
+        log = self._files.rank_log(rank)
+        return tail(log if log.exists() else Snapshot(self._files).log, lines)
 
     def plot(self) -> "Figure":
         """Loss, validation scores, learning rate and step time."""
@@ -106,17 +113,12 @@ class Run:
         return plot_confusion((scores or {}).get("confusion"))
 
     def cancel(self) -> None:
-        """Ask the run to save and stop. `wait` waits until it has."""
-        if is_live(self._files):
-            self._files.request_stop("cancelled")
+        """Have the run save and stop, or take it out of the queue. `wait` waits until it has."""
+        tracking.cancel(self._files)
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
-        """Wait until the run has ended, one way or another, and give its status."""
-        start = time.monotonic()
-        while is_live(self._files):
-            if timeout is not None and time.monotonic() - start > timeout:
-                raise TimeoutError(f"The run in {self.path} has not ended after {timeout:g} s.")
-            time.sleep(0.2)
+        """Wait until the run has ended, one way or another and with all its restarts, and give its status."""
+        tracking.wait(self._files, timeout)
         return self.status
 
     def _facts(self) -> list[tuple[str, str]]:
@@ -124,6 +126,8 @@ class Run:
         state = f"{status['state']} ({status['reason']})" if status.get("reason") else str(status["state"])
         total = f" of {status['total_steps']:,}" if status.get("total_steps") else ""
         facts = [("run", str(self.path)), ("state", f"{state}, update {status['step']:,}{total}")]
+        if status.get("job_id"):
+            facts.append(("slurm job", status["job_id"]))
         if status["error"]:
             facts.append(("error", status["error"]))
         scored = {"before": summary.get("eval_before"), "validation": summary.get("eval"), **summary.get("splits", {})}

@@ -12,8 +12,10 @@ from typing import Any
 from .progress import ProgressDisplay, tell
 from .run import Run
 from ..checks.report import Check, check_job
+from ..cluster.joining import is_follower, join
 from ..cluster.launch import worker_commands
 from ..cluster.supervise import supervise
+from ..cluster.tracking import claim
 from ..config.changes import phases
 from ..config.errors import RunFailed, RunStopped, TrainnbError
 from ..config.files import save_job
@@ -95,10 +97,15 @@ def train(job: Job) -> Run:
             return Run(run.path)
     check.require()
     if job.model and is_pretrained(job.model):
-        model_folder(job.model)  # Fetched once, here: the workers may be offline.
-    with exclusive(run):
-        require_same_run(run, job, check.fingerprints, check.total_steps)
-        status = _attempt(run, check)
+        # Fetched once, here: the workers may be offline.
+        model_folder(job.model, weights=not getattr(job.task, "new_weights", False))
+    if is_follower(job):
+        status = join(job, run, finished=lambda: is_finished(run, job, check.total_steps))
+    else:
+        with exclusive(run):
+            claim(run)
+            require_same_run(run, job, check.fingerprints, check.total_steps)
+            status = _attempt(run, check)
     if status["state"] == "stopped":
         raise RunStopped(
             f"The run stopped at update {status['step']:,} ({status.get('reason')}). Run it again to resume: {run.path}"
