@@ -115,7 +115,8 @@ class Rows:
             if values[index] != values[index]:
                 values[index] = value
         # A step that comes again much later was skipped for an overflow and repeated. The next one starts from here.
-        if clock == clock and not clock - self.clock < values[COLUMNS.index("step_seconds") - len(row)] / 2:
+        seconds, loss = values[COLUMNS.index("step_seconds") - len(row)], row[COLUMNS.index("loss")]
+        if clock == clock and (self.clock != self.clock or (loss == loss and not clock - self.clock < seconds / 2)):
             self.clock = clock
 
     def extend(self, columns: dict[str, Column]) -> None:

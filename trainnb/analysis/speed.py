@@ -157,6 +157,12 @@ def measure(log: Log, steps: StepRange | None = None) -> Speed:
     batch = float(np.nanmedian(samples)) if rate else None
     rate = rate or _stated_rate(log, column("samples_per_second"), weights, ranged, notes)
     tokens = _per_second(column("tokens"), seconds, weights)
+    if (
+        tokens
+        and rate
+        and (alike := _per_second(np.where(np.isnan(column("tokens")), np.nan, samples), seconds, weights))
+    ):
+        tokens *= rate / alike  # A running total gives no tokens for its first row; both rates cover the same time.
     if tokens is None and rate and facts.sequence_length:
         tokens = rate * facts.sequence_length
         notes.append(f"tokens/s counts {facts.sequence_length} tokens for each sample, padding included.")
