@@ -47,7 +47,8 @@ class Transcripts:
 
 def _transcripts(clips: Clips, checkpoint: Checkpoint) -> Transcripts:
     def build(folder: Path) -> None:
-        texts, lengths, seen = clips.stream("text"), [], set()
+        texts, seen = clips.stream("text"), set()
+        lengths: list[int] = []
         with (folder / "tokens").open("wb") as file:
             while rows := checkpoint.vocabulary.encode(list(islice(texts, 10_000))):
                 lengths += map(len, rows)

@@ -7,11 +7,12 @@ __all__ = ['POSITIONS_A_SECOND', 'FLOOR_KEY', 'whole_config', 'Checkpoint', 'rea
 
 # %% ../../nbs/data/whisper_checkpoint.ipynb #ec7a4811
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ..config.errors import TrainnbError, suggest
+from ..config.errors import TrainnbError
 from ..config.job import Job
 from ..config.tasks.whisper import Settings
 from .cache import file_key
@@ -32,6 +33,11 @@ _SIZES = {
     "max_target_positions": 448,
     "vocab_size": 51865,
 }
+_ALIASES = {
+    "hidden_size": "d_model",
+    "num_hidden_layers": "encoder_layers",
+    "num_attention_heads": "encoder_attention_heads",
+}
 POSITIONS_A_SECOND = 50
 FLOOR_KEY = "trainnb_encoder_floor_seconds"
 """In the `config.json` of a model that was trained with a shortened encoder."""
@@ -39,14 +45,13 @@ FLOOR_KEY = "trainnb_encoder_floor_seconds"
 
 def whole_config(stated: dict[str, Any], field: str = "model") -> dict[str, Any]:
     """`stated` with every size filled in and checked."""
-    config = {"model_type": "whisper", **_SIZES, **stated}
+    config = {"model_type": "whisper", **_SIZES, **{_ALIASES[key]: stated[key] for key in _ALIASES if key in stated}}
+    config |= {key: value for key, value in stated.items() if key not in _ALIASES}
     if config["model_type"] != "whisper":
         raise TrainnbError(f"{field} is of type {config['model_type']!r}, not a Whisper model.", field=field)
-    if len(stated) > 1 and not stated.keys() & _SIZES:
-        unknown = next(key for key in stated if key != "model_type")
-        raise TrainnbError(
-            f"{field} has none of Whisper's sizes, but {unknown!r}. {suggest(unknown, _SIZES)}", field=field
-        )
+    for key in stated.keys() - _SIZES.keys():
+        if near := get_close_matches(key, _SIZES, n=1, cutoff=0.85):
+            raise TrainnbError(f"{field}: Whisper has no {key!r}. Did you mean {near[0]}?", field=field)
     for key in _SIZES:
         if type(config[key]) is not int or config[key] < 1:
             raise TrainnbError(f"{field}: {key}={config[key]!r} must be a whole number above 0.", field=field)
@@ -75,6 +80,8 @@ class Checkpoint:
     def suppressed(self, key: str) -> tuple[int, ...]:
         """The tokens listed under `key`, which older checkpoints keep in their configuration."""
         tokens = self.generation.get(key, self.config.get(key)) or ()
+        if not isinstance(tokens, list | tuple) or not all(isinstance(token, int) for token in tokens):
+            raise TrainnbError(f"The model's {key}={tokens!r:.60} must be a list of token ids.", field="model")
         return tuple(token for token in tokens if 0 <= token < self.config["vocab_size"])
 
 # %% ../../nbs/data/whisper_checkpoint.ipynb #3d33a78b

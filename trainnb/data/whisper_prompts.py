@@ -38,8 +38,9 @@ def prompt_columns(settings: Settings) -> list[str]:
 def make_prompt(checkpoint: Checkpoint, language: str | None, task: str) -> Prompt:
     """The prompt for a language, which defaults to the one that the model was fine-tuned on, else to English."""
     known = language or checkpoint.generation.get("language")
-    prefix = checkpoint.vocabulary.prefix(known or "en", task)
-    return Prompt(language_code(known or "en"), task, tuple(prefix), not known and checkpoint.vocabulary.multilingual)
+    name = str(known or "en")
+    prefix = checkpoint.vocabulary.prefix(name, task)
+    return Prompt(language_code(name), task, tuple(prefix), not known and checkpoint.vocabulary.multilingual)
 
 
 def _cells(clips: Clips, column: str | None) -> list[str]:

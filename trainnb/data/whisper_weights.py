@@ -51,7 +51,8 @@ def weight_shapes(config: Mapping[str, Any]) -> Shapes:
 # %% ../../nbs/data/whisper_weights.ipynb #cfa262cd
 def check_weights(config: Mapping[str, Any], folder: Path) -> None:
     """Refuse safetensors in `folder` that are not this model's. Pickles and unfetched files are left to workers."""
-    files, stored = weight_files(folder), {}
+    files = weight_files(folder)
+    stored: Shapes = {}
     if not files or not all(file.suffix == ".safetensors" and file.is_file() for file in files):
         return
     for file in files:

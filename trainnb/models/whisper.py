@@ -40,7 +40,7 @@ class _Clips:
     def pad(self, packed: Tensor) -> Tensor:
         if self.index is not None:
             packed = packed.new_zeros(self.shape[0] * self.shape[1], packed.shape[1]).index_copy_(0, self.index, packed)
-        return packed.unflatten(0, self.shape)
+        return torch.unflatten(packed, 0, self.shape)
 
 
 class Cache:
@@ -59,7 +59,7 @@ class Cache:
 
 # %% ../../nbs/models/whisper.ipynb #10f62988
 def _heads(attention: Any, states: Tensor) -> Tensor:
-    return states.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
+    return torch.unflatten(states, -1, (attention.num_heads, -1)).transpose(1, 2)
 
 
 def _attend(attention: Any, queries: Tensor, keys: Tensor, values: Tensor, **masking: Any) -> Tensor:
