@@ -31,6 +31,10 @@ class Device:
     mark_step: Callable[[], object] = lambda: None
     """Ends the graph of a lazy device. Called after each backward pass, and after each update."""
 
+    @property
+    def kind(self) -> str:
+        return self.torch.type
+
 # %% ../../nbs/training/devices.ipynb #13e43535
 _PACKAGES = {"npu": "torch_npu", "hpu": "habana_frameworks"}
 _SOURCES = {
