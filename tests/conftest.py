@@ -48,3 +48,12 @@ def tiny_job(headlines, tiny_bert):
         return trainnb.change(start, overrides, run_dir=run_dir, **parameters)
 
     return make
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Where everything is installed, as in CI, a test may skip only for want of an accelerator."""
+    report = yield
+    if os.environ.get("TRAINNB_NO_SKIPS") and report.skipped and "CUDA" not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"TRAINNB_NO_SKIPS is set, and this skipped: {report.longrepr}"
+    return report

@@ -9,6 +9,7 @@ __all__ = ['describe_new_length', 'train']
 from collections import Counter
 from typing import Any
 
+from ..analysis.runs import ran_out_of_memory
 from .progress import ProgressDisplay, tell
 from .run import Run
 from ..checks.report import Check, check_job
@@ -60,7 +61,8 @@ def _begin(run: RunDir, check: Check) -> None:
         write_json(run.deepspeed, check.deepspeed)
     else:
         run.deepspeed.unlink(missing_ok=True)
-    write_json(run.attempt, {"checkpoint": checkpoint and str(checkpoint.path), "workers": check.plan.workers})
+    attempt = {"checkpoint": checkpoint and str(checkpoint.path), "workers": check.plan.workers}
+    write_json(run.attempt, {**attempt, "micro_batch_sizes": [plan.micro_batch_size for plan in check.plan.each_phase]})
     with open(run.environment, "a", encoding="utf-8") as file:
         file.write(to_json({**describe_environment(), "step": step, "plan": check.plan.as_dict()}))
     cleared = dict.fromkeys(("error", "reason", "rank", "loss"))
@@ -81,6 +83,17 @@ def _attempt(run: RunDir, check: Check) -> dict[str, Any]:
     status = supervise(run, commands, workers=plan.workers, hang_seconds=60 * job.hang_timeout_minutes, show=display)
     display(status)
     return status
+
+
+def _smaller_micro_batch(run: RunDir, check: Check, status: dict[str, Any]) -> int | None:
+    """Half the micro-batch, if an attempt with `auto` ran out of memory."""
+    end = 0
+    for phase, plan in zip(phases(check.job), check.plan.each_phase, strict=True):
+        end += plan.total_steps or 0
+        if status["step"] < end or end == check.total_steps:
+            retry = status["state"] == "failed" and phase.micro_batch_size == "auto" and ran_out_of_memory(run)
+            return plan.micro_batch_size // 2 if retry else None
+    return None
 
 
 def train(job: Job) -> Run:
@@ -106,6 +119,13 @@ def train(job: Job) -> Run:
             claim(run)
             require_same_run(run, job, check.fingerprints, check.total_steps)
             status = _attempt(run, check)
+            while smaller := _smaller_micro_batch(run, check, status):
+                run.note(
+                    message := f"Out of memory. Going on with micro-batches of {smaller}, which changes no result."
+                )
+                tell(message)
+                check = check_job(job, auto_limit=smaller)
+                status = _attempt(run, check)
     if status["state"] == "stopped":
         raise RunStopped(
             f"The run stopped at update {status['step']:,} ({status.get('reason')}). Run it again to resume: {run.path}"

@@ -14,7 +14,9 @@ from typing import Any
 from .disk import Storage, check_disk, storage_of
 from .job import check_arithmetic, check_engine, check_machine, check_selection
 from .memory import Forecast, check_memory, forecast, resolve_auto
+from .site import check_site
 from ..cluster.layout import expects_accelerator, resolve_layout
+from ..cluster.profiles import site_of
 from ..config.changes import phases
 from ..config.deepspeed_export import deepspeed_config, model_width
 from ..config.errors import Finding, TrainnbError
@@ -137,6 +139,7 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
     with found.catching("cluster"):
         layout = resolve_layout(job)
         found.add(check_machine(job, accelerator=expects_accelerator(job)), lenient=planning)
+        found.add(check_site(job, site_of(job), layout))
     if read_data:
         with found.catching("model", lenient=planning):
             config = model_config(job)

@@ -10,7 +10,7 @@ import sys
 
 import typer
 
-from . import analysis, importing, jobs, runs
+from . import analysis, cluster, importing, jobs, runs
 from .common import emit, join_parameters
 from ..config.errors import TrainnbError
 
@@ -18,7 +18,18 @@ from ..config.errors import TrainnbError
 app = typer.Typer(
     help="Training jobs as notebooks.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-for _command in (jobs.new, jobs.check, jobs.prepare, runs.status, runs.logs, runs.cancel, analysis.throughput):
+for _command in (
+    jobs.new,
+    jobs.check,
+    jobs.prepare,
+    cluster.submit,
+    cluster.sweep,
+    cluster.site,
+    runs.status,
+    runs.logs,
+    runs.cancel,
+    analysis.throughput,
+):
     app.command()(_command)
 app.command("import")(importing.import_)
 

@@ -44,7 +44,7 @@ def require_same_run(run: RunDir, job: Job, fingerprints: Mapping[str, str], tot
         lines = "".join(f"  {line}\n" for line in changed)
         advice = "Choose another run_dir; init_from or branch_from can start it from this run."
         raise TrainnbError(f"{run.path} holds another job:\n{lines}{advice}", field="run_dir")
-    saved = next((item.step for item in list_checkpoints(run.checkpoints) if item.resumable), 0)
+    saved = next((item.step for item in list_checkpoints(run.checkpoints) if item.state and item.resumable), 0)
     if saved > total_steps:
         raise TrainnbError(
             f"The run in {run.path} has made {saved} updates, and cannot be shortened to {total_steps}. "

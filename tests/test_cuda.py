@@ -1,0 +1,27 @@
+"""What only an accelerator can show. These tests have not been run yet."""
+
+import pytest
+from helpers import losses, updates
+
+import trainnb
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.parametrize("zero_stage", ["off", 0, 2, 3])
+def test_cuda_follows_the_cpu(zero_stage, tiny_job, tmp_path):
+    reference = trainnb.train(tiny_job(tmp_path / "cpu"))
+    run = trainnb.train(tiny_job(tmp_path / "cuda", device="auto", zero_stage=zero_stage))
+    assert run.summary["device"] == "cuda"
+    assert losses(run) == pytest.approx(losses(reference), abs=1e-3)
+
+
+@pytest.mark.parametrize("zero_stage", ["off", 0, 2, 3])
+def test_fp16_skips_overflows_and_resumes_its_scale(zero_stage, tiny_job, tmp_path):
+    settings = dict(overrides={"loss_scale.initial_power": 24}, device="cuda", precision="fp16", zero_stage=zero_stage)
+    trainnb.train(tiny_job(tmp_path / "run", max_steps=2, **settings))
+    run = trainnb.train(tiny_job(tmp_path / "run", max_steps=30, **settings))
+    records = updates(run)
+    assert [record["loss_scale"] for record in records[:3]] == [2**23, 2**22, 2**21]
+    assert run.summary["overflows"] == sum(record["grad_norm"] is None for record in records) < 30
