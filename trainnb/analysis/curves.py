@@ -8,6 +8,7 @@ __all__ = ['Picture', 'panels', 'notice', 'draw', 'numbers', 'validation_scores'
 # %% ../../nbs/analysis/curves.ipynb #c6630ba1
 import io
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -52,10 +53,15 @@ def notice(text: str) -> Picture:
 def draw(axes: Axes, values: pd.Series, *, smooth: bool = False, color: str = "C0", label: str | None = None) -> None:
     """Draw `values`, which are indexed by step."""
     values = values.dropna().replace([np.inf, -np.inf], np.nan)
-    if smooth and len(values) >= 100:
-        axes.plot(values.index, values, color=color, alpha=0.25, linewidth=0.7)
-        values = values.rolling(len(values) // 30, center=True, min_periods=1).mean()
-    axes.plot(values.index, values, color=color, label=label, marker="o" if len(values) <= 30 else None, markersize=3.5)
+    gaps = np.diff(values.index)
+    cuts = np.flatnonzero(gaps > max(20 * np.median(gaps), gaps.sum() / 50)) + 1 if len(gaps) else []
+    for start, end in pairwise([0, *cuts, len(values)]):
+        piece = values.iloc[start:end]
+        if smooth and len(piece) >= 100:
+            axes.plot(piece.index, piece, color=color, alpha=0.25, linewidth=0.7)
+            piece = piece.rolling(len(piece) // 30, center=True, min_periods=1).mean()
+        marker = "o" if len(values) <= 30 or len(piece) < 5 else None
+        axes.plot(piece.index, piece, color=color, label=None if start else label, marker=marker, markersize=3.5)
 
 
 def numbers(table: pd.DataFrame, column: str) -> pd.Series:

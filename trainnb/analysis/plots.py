@@ -60,6 +60,7 @@ def plot_throughput(log: Log, speed: Speed, breakdown: Breakdown | None = None) 
             draw(axes, validation.sort_index(), color="C1", label="validation")
             axes.legend(frameon=False)
         elif title == "Learning rate":
+            axes.set_ylim(0, 1.1 * curve.max() if 0 < curve.max() < np.inf else 1)
             axes.ticklabel_format(axis="y", scilimits=(-2, 4))
         elif title == "Step time (s)":
             _mark_speed(axes, curve, speed)

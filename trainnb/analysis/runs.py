@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .blocks import Block, read_blocks
-from .diagnosis import Diagnosis, Failure, Kind, kind_of
+from .diagnosis import TRAINNB_LAUNCH, Diagnosis, Failure, Kind, kind_of
 from .logs import Log, read_file
 from .rows import Facts, Rows, count
 from ..config.errors import TrainnbError
@@ -24,9 +24,7 @@ from ..rundir.usage import oom_kills, read_usage
 def _recent_logs(run: RunDir) -> list[Path]:
     """The logs that were written in the latest attempt."""
     began = run.attempt.stat().st_mtime if run.attempt.exists() else 0
-    return sorted(
-        path for path in run.logs.glob("*") if path.suffix in (".log", ".out") and path.stat().st_mtime >= began
-    )
+    return sorted(path for path in run.logs.glob("*") if path.suffix == ".log" and path.stat().st_mtime >= began)
 
 
 def _locate(text: str, paths: list[Path]) -> tuple[str | None, int | None]:
@@ -50,6 +48,16 @@ _BY_REASON: dict[object, Kind] = {"hang": "collective_timeout", "interrupted": "
 _SCHEDULERS = ("time_limit", "cancelled", "node_failure", "out_of_memory")
 
 
+def _from_scheduler(run: RunDir) -> Failure | None:
+    """What Slurm said to end the latest attempt. Its log has the earlier attempts too."""
+    path = run.logs / "batch.log"
+    with suppress(TrainnbError):
+        found = read_file(path).failure if path in _recent_logs(run) else None
+        if found and found.kind in _SCHEDULERS and (found.line or 0) > (_locate(TRAINNB_LAUNCH, [path])[1] or 0):
+            return replace(found, file=str(path))
+    return None
+
+
 def run_failure(run: RunDir) -> Failure | None:
     """Why a run failed; None if it has not."""
     status = current_status(run)
@@ -60,11 +68,8 @@ def run_failure(run: RunDir) -> Failure | None:
     if reason in _BY_REASON:
         return Failure(_BY_REASON[reason], None, text.partition(" Stacks")[0])
     own = [path for path in logs if path == run.rank_log(status.get("rank") or 0)]
-    for path in logs if reason != "error" else ():
-        with suppress(TrainnbError):
-            found = None if path.name.startswith("rank-") or path == run.events else read_file(path).failure
-            if found and found.kind in _SCHEDULERS:
-                return replace(found, file=str(path))
+    if reason != "error" and (found := _from_scheduler(run)):
+        return found
     if "SIGKILL" in text:
         return Failure("out_of_memory" if _killed_for_memory(run) else "exception", None, text)
     diagnosis = Diagnosis()

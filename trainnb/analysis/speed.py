@@ -27,7 +27,7 @@ def step_range(steps: str | Sequence[int | None]) -> StepRange:
     found = re.fullmatch(r" *(\d{0,15}) *[:-] *(\d{0,15}) *", text) if isinstance(text, str) else None
     if found is None:
         # YAML 1.1 reads 10:50 as a time of day.
-        hint = " With papermill, pass it with -r or quote it." if isinstance(steps, int) else ""
+        hint = " In YAML, put it in quotes." if isinstance(steps, int) else ""
         raise TrainnbError(f"steps={steps!r} is not a range. Give FIRST:LAST, such as 151:200.{hint}", field="steps")
     first, last = (int(end) if end else None for end in found.groups())
     if first is not None and last is not None and first > last:

@@ -10,7 +10,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -145,13 +145,8 @@ class Comparison(Report):
             notes.append("Scaling efficiency needs each run's number of devices. Give them in the order of the runs.")
         return [rows, _notes(notes)]
 
-# %% ../../nbs/analysis/throughput.ipynb #cddb1108
-class _HasPath(Protocol):
-    @property
-    def path(self) -> Path: ...
-
-
-Source = str | os.PathLike[str] | _HasPath
+# %% ../../nbs/analysis/throughput.ipynb #ef398755
+Source = str | os.PathLike[str]
 Supplied = int | Sequence[int] | None
 _SAMPLE = Path(trainnb.__file__).with_name("samples") / "throughput" / "megatron.txt"
 
@@ -167,11 +162,10 @@ def _each(name: str, value: Supplied, runs: int) -> list[int | None]:
 
 
 def _report(source: Source, steps: str | Sequence[int | None] | None, supplied: dict[str, int | None]) -> Throughput:
-    path = source if isinstance(source, str | os.PathLike) else getattr(source, "path", None)
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise TrainnbError(f"source={source!r} is not a path. Give a run directory or a log.", field="source")
     chosen = None if steps is None else step_range(steps)
-    log = read_log(path, log_every=supplied["log_every"])
+    log = read_log(source, log_every=supplied["log_every"])
     facts, samples = log.facts, log.columns["samples"]
     if supplied.pop("log_every") and log.format != "trainer_console":
         facts.notes.append("log_every is not used: the log numbers its steps.")

@@ -70,10 +70,11 @@ def _gpu_bytes(*, free: bool) -> int | None:
 def capacity_of(job: Job, layout: Layout, *, free: bool = False) -> Capacity:
     """The memory that `job` will have. With `free`, on this machine, only what nothing else is using now."""
     site = site_of(job)
-    device, each_cpu = _bytes(getattr(site, "device_memory", None)), _bytes(site.memory_per_cpu)
+    device, each_cpu = _bytes(site.device_memory), _bytes(site.memory_per_cpu)
     # A Slurm job that asks for no accelerator gets none.
     asks_for_none = job.device == "auto" and site.slurm_settings and not (site.accelerators or device)
     accelerator = bool(count_accelerators("auto")) if asks_for_none else expects_accelerator(job)
+    accelerator |= job.precision == "fp16" and job.device != "cpu"  # It cannot run without one.
     host = _bytes(site.memory) or (each_cpu and site.cpus_per_node and each_cpu * site.cpus_per_node)
     remote = site.slurm_settings or site.scheduler == "slurm" or site.hostfile or layout.nodes > 1
     if remote and "SLURMD_NODENAME" not in os.environ:

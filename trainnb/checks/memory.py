@@ -141,8 +141,8 @@ def _remedies(job: Job, layout: Layout, capacity: Capacity) -> Iterator[tuple[di
     for step in steps:
         changes = changes | step
         yield changes, layout
-    if not capacity.accelerator and layout.processes > 1:
-        yield {"processes": 1, "activation_checkpointing": True}, Layout(layout.nodes, 1)
+    for processes in (layout.processes >> halving for halving in range(1, layout.processes.bit_length())):
+        yield {"processes": processes, "activation_checkpointing": True}, Layout(layout.nodes, processes)
     for nodes in (layout.nodes << doubling for doubling in range(1, 8)):
         if nodes * layout.processes <= job.global_batch_size:
             for offloads in ({}, changes):
