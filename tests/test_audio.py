@@ -189,6 +189,23 @@ def test_clips_inside_parquet_as_the_hub_stores_them(tmp_path):
     assert (clips.column("language"), clips.column("task")) == (["en", None], [None, None])
 
 
+def test_a_hub_data_set_is_fetched_once(tmp_path, monkeypatch):
+    """The hub is stood in for by a folder in its layout, which the real `datasets` loads."""
+    datasets, asked = pytest.importorskip("datasets"), []
+    table = pa.table({"audio": [{"bytes": encoded(tone()), "path": "a.wav"}], "text": ["yes"]})
+    pyarrow.parquet.write_table(table, tmp_path / "test.parquet")
+
+    def load_dataset(path, name=None, revision=None, real=datasets.load_dataset):
+        asked.append((path, name))
+        return real(str(tmp_path), cache_dir=str(tmp_path / ".cache"))
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    for _ in range(2):
+        clips = load_corpus(job_for("someone/speech:en", max_steps=0)).splits["validation"]
+        assert (clips.texts, pitch(clips.audio(0))) == (["yes"], 440)
+    assert asked == [("someone/speech", "en")]
+
+
 @pytest.mark.parametrize(
     ("folder", "clips", "minutes", "text"),
     [

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 
 from pydantic import ValidationError, model_validator
 
+from .changes import explain
 from .errors import TrainnbError, suggest
 from .fields import Section, setting
 
@@ -45,17 +46,13 @@ class Architecture(Section):
 
 def read_architecture(values: Mapping[str, Any]) -> Architecture:
     """`values` as an `Architecture`, or a message that names the key at fault."""
+    for key in values.keys() - Architecture.model_fields.keys():
+        message = f"architecture.{key} is not a size of this model. {suggest(key, Architecture.model_fields)}"
+        raise TrainnbError(message, field="architecture")
     try:
         return Architecture.model_validate(dict(values))
     except ValidationError as error:
-        fault = error.errors()[0]
-        path = ".".join(["architecture", *map(str, fault["loc"])])
-        if fault["type"] == "extra_forbidden":
-            message = f"{path} is not a size of this model. {suggest(fault['loc'][0], Architecture.model_fields)}"
-        else:
-            subject = f"{path}={fault['input']!r}" if fault["loc"] else path
-            message = f"{subject}: {fault['msg'].removeprefix('Value error, ')}."
-        raise TrainnbError(message, field="architecture") from None
+        raise TrainnbError(f"architecture: {explain(error, list(values))}", field="architecture") from None
 
 # %% ../../nbs/config/ebranchformer.ipynb #70f5ce10
 def feature_frames(samples: int) -> int:

@@ -137,6 +137,10 @@ def prepare(job: Job) -> Prepared:
     elif job.max_steps == 0:
         message = "max_steps=0 would score random weights. Set model to the model/ folder of a finished run."
         corpus = corpus.noting(Finding("warning", "model", message))
+    for name, clips in corpus.splits.items():
+        if len(long := np.flatnonzero(clips.seconds > 120)):
+            message = f"The {name} split has clips of over two minutes, and attention's memory grows with the square"
+            corpus = corpus.noting(Finding("warning", "data", f"{message} of the length: {name_rows(clips, long)}."))
     if "train" in corpus.splits:
         corpus = _check_targets(corpus, vocabulary, settings)
     return Prepared(corpus, vocabulary, architecture)

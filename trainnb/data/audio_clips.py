@@ -8,6 +8,7 @@ __all__ = ['Entry', 'mapped_table', 'index', 'decode_row', 'Clips']
 # %% ../../nbs/data/audio_clips.ipynb #39a4e57a
 import json
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -76,12 +77,14 @@ def index(
     folder = cached("audio-index", [1, key, list(extra)], build)
     return mapped_table(folder / "clips.arrow"), json.loads((folder / "notes.json").read_bytes())
 
-# %% ../../nbs/data/audio_clips.ipynb #f694efe0
-_stored = cache(mapped_table)
+# %% ../../nbs/data/audio_clips.ipynb #50791e7c
+@cache
+def _stored(path: str, changed: int) -> pa.Table:
+    return mapped_table(path)
 
 
 def _decode_cell(path: str, column: str, row: int) -> tuple[Waveform, int]:
-    table = _stored(path)
+    table = _stored(path, os.stat(path).st_mtime_ns)
     cell = table[column][row]
     if not cell.is_valid:
         raise BadClip("the row has no audio", "missing_audio")

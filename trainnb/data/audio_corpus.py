@@ -82,7 +82,9 @@ class Corpus:
     def summary(self) -> DataSummary:
         rows = {name: len(clips) for name, clips in self.splits.items()}
         fingerprints = {name: clips.fingerprint for name, clips in self.splits.items()}
-        return DataSummary(rows, fingerprints, self.dropped, self.findings)
+        typical = self.splits.get("train") or next(iter(self.splits.values()))
+        lengths = np.percentile(np.ceil(typical.seconds * 100), range(101), method="higher").astype(int).tolist()
+        return DataSummary(rows, fingerprints, self.dropped, self.findings, lengths=tuple(lengths))
 
 # %% ../../nbs/data/audio_corpus.ipynb #f5280b9c
 def _with_subsets(job: Job, available: Collection[str]) -> Job:

@@ -151,6 +151,6 @@ def arrow_entries(
             values = {
                 key: light[names[key]][row].as_py() if names.get(key) in light.column_names else None for key in columns
             }
-            place = f"{split}, row {number}"
+            place = f"split {split}, row {number + 1}"
             yield to_entry(Row(values, place, names), folder, (file.absolute(), row, number) if held else None)
             number += 1

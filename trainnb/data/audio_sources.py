@@ -50,7 +50,7 @@ class Lister:
 
 # %% ../../nbs/data/audio_sources.ipynb #de8697f8
 def _arrow(name: str, folder: Path, files: Sequence[Path], lister: Lister) -> pa.Table:
-    return lister(f"arrow {name}", partial(arrow_entries, name, folder.absolute()), files)
+    return lister(f"data set {name}", partial(arrow_entries, name, folder.absolute()), files)
 
 
 def _saved(path: Path, lister: Lister) -> Sources:

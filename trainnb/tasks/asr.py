@@ -13,10 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..config.changes import explain
 from ..config.ebranchformer import read_architecture, subsampled
+from ..config.errors import TrainnbError
 from ..config.job import Job
 from ..config.tasks.asr import Decoding, Settings
 from ..data.asr import prepare
@@ -152,7 +155,12 @@ class Transcriber:
     def __call__(
         self, clips: Any, *, sampling_rate: int = SAMPLE_RATE, batch_size: int = 16, **decoding: Any
     ) -> str | list[str]:
-        settings = Decoding(**{**self.decoding, **decoding})
+        try:
+            settings = Decoding(**{**self.decoding, **decoding})
+        except ValidationError as error:
+            raise explain(error, list(Decoding.model_fields)) from None
+        if batch_size < 1:
+            raise TrainnbError(f"batch_size={batch_size}: it should be at least 1.")
         if not isinstance(clips, list | tuple):
             return self._transcribe([as_waveform(clips, sampling_rate)], settings)[0]
         batches = (clips[start : start + batch_size] for start in range(0, len(clips), batch_size))

@@ -65,12 +65,11 @@ class WeightsAndBiases:
         )
 
     def log(self, step: int, values: dict[str, float]) -> None:
-        if step >= self.run.starting_step:  # The server keeps the steps that a resume makes again.
-            self.run.log(values, step=step)
+        self.run.log(values, step=step)  # W&B passes over a step that it already has, as after a resume.
 
     def table(self, step: int, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         table = self.wandb.Table(columns=list(columns), data=[list(row) for row in rows])
-        self.run.log({"predictions": table}, step=max(step, self.run.starting_step))
+        self.run.log({"predictions": table}, commit=False)
 
     def close(self, failed: bool) -> None:
         self.run.finish(exit_code=int(failed))
