@@ -64,6 +64,8 @@ def _check(job: Job, site: Profile, after: Sequence[RunDir], *, prepare: bool) -
     if prepare or any(not read_json(Submission(run).terms).get("trains", True) for run in after):
         later.add("data")
     check = check_job(job, read_data=later <= {"init_from", "branch_from"})
+    if job.task.kind == "custom" and not getattr(job.task, "code", None):
+        later.add("task.code")
     has_data = job.data is not None or job.sample
     findings = [item for item in check.findings if item.field not in later or item.field == "data" and not has_data]
     return replace(check, findings=tuple(findings)), later
@@ -90,9 +92,10 @@ def make_order(
     else:
         layout = resolve_layout(job)
     check, later = _check(job.model_copy(update=vars(layout)), site, after, prepare=prepare)
-    if check.errors or not dry_run and (not later or job.data is None and not job.sample):
+    if check.errors or not dry_run and (not later or job.data is None and not job.sample and "task.code" not in later):
         check.require()
-    run = run_dir_of(job, check.fingerprints or {"path": job.data or ""})
+    stand_in = {"path": job.data or "", **({"recipe": str(recipe.path)} if "task.code" in later else {})}
+    run = run_dir_of(job, check.fingerprints or stand_in)
     if prepare:
         job, run = job.model_copy(update={"nodes": 1, "processes": 1}), RunDir(f"{run.path}-prepare")
         recipe, site, layout = recipe.only_preparing(), _for_preparing(site), Layout()

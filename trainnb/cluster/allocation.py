@@ -44,9 +44,9 @@ def current_allocation() -> Allocation | None:
     gpus = _number("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE") or _number("SLURM_GPUS") // nodes
     return Allocation("_".join(element) if all(element) else os.environ["SLURM_JOB_ID"], nodes, gpus, tasks)
 
-# %% ../../nbs/cluster/allocation.ipynb #a9fd7548
+# %% ../../nbs/cluster/allocation.ipynb #d5d08a3a
 _SHAPE = re.compile(
-    r"(SLURM|SRUN)_(N?TASKS|NPROCS|NNODES|\w+_PER_TASK|DISTRIBUTION|(CPU|GPU|TRES|MEM)_BIND|PTY_|EXACT|EXCLUSIVE)"
+    r"(SLURM|SRUN)_(N?TASKS|NPROCS|NNODES|\w+_PER_TASK|MEM_PER_|DISTRIBUTION|(CPU|GPU|TRES|MEM)_BIND|PTY_|EXACT|EXCLUSIVE)"
 )
 
 
@@ -66,7 +66,7 @@ def srun(allocation: Allocation, hosts: list[str], tasks_per_node: int, options:
     """The start of a command that runs on each of `hosts`."""
     shape: Options = {"nodes": str(len(hosts)), "ntasks": str(len(hosts) * tasks_per_node)}
     shape |= {"ntasks-per-node": str(tasks_per_node), "distribution": "block", "overlap": True, "overcommit": True}
-    shape |= {"cpu-bind": "none", "kill-on-bad-exit": "1", "export": "ALL", "input": "none"}
+    shape |= {"cpu-bind": "none", "kill-on-bad-exit": "1", "export": "ALL", "input": "none", "mem": "0"}
     if len(hosts) < allocation.nodes:
         shape["nodelist"] = ",".join(hosts)
     if "SLURM_GPUS_PER_TASK" in os.environ and allocation.gpus:  # Else each of our tasks would ask for that many.

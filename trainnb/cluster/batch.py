@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any
 
 import psutil
+from filelock import FileLock, Timeout
 
 from .allocation import current_allocation
 from .profiles import load_profile
@@ -48,10 +49,9 @@ def _kill_tree(process: "subprocess.Popen[bytes]") -> None:
                 member.kill()
 
 
-def _ignore_signals() -> None:
+def _ignore_usr1() -> None:
     """For papermill, which `scancel --full` signals too."""
-    for number in (signal.SIGUSR1, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
 # %% ../../nbs/cluster/batch.ipynb #9d69e229
 class _Attempts:
@@ -88,7 +88,7 @@ class _Attempts:
         jupyter = os.pathsep.join(filter(None, [str(self.snapshot.jupyter), os.environ.get("JUPYTER_PATH")]))
         env = {**os.environ, OWN_RUN: str(self.run.path), SET_UP: "1", "JUPYTER_PATH": jupyter}
         self.snapshot.report.unlink(missing_ok=True)
-        process = subprocess.Popen(self.command, env=env, preexec_fn=_ignore_signals)
+        process = subprocess.Popen(self.command, env=env, preexec_fn=_ignore_usr1)
         while process.poll() is None:
             time.sleep(0.2)
             with suppress(OSError):
@@ -163,6 +163,12 @@ def main(folder: str, *command: str) -> int:
     run = RunDir(folder)
     attempts, allocation = _Attempts(run, list(command)), current_allocation()
     job_id = allocation.job_id if allocation and attempts.terms.get("slurm") else None
+    alone = FileLock(run.control / "detached.lock")
+    try:
+        if not job_id:  # A sweep may come to a run that has since been submitted by itself.
+            alone.acquire(blocking=False)
+    except Timeout:
+        return 1
     try:
         if attempts.may_begin() and _run(attempts, job_id):
             return int(run.read_status()["state"] != "finished")
@@ -170,6 +176,7 @@ def main(folder: str, *command: str) -> int:
         attempts.end_as("failed", reason="error", error=f"The job could not restart: {error}. Submit it again.")
     status = run.read_status()
     _say(f"The run has {status['state']}. {status['error'] or status.get('reason') or ''}")
+    alone.release()
     attempts.submission.note(ended=time.time())
     if job_id and attempts.submission.cancelled.exists():
         with suppress(SlurmError):

@@ -8,6 +8,7 @@ __all__ = ['uses_slurm', 'Order', 'dependency_options', 'dispatch']
 # %% ../../nbs/cluster/dispatch.ipynb #ed9f4b8f
 import os
 import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -85,7 +86,9 @@ class Order:
     def write(self) -> None:
         """Take the snapshot."""
         snapshot, submission, site = Snapshot(self.run), Submission(self.run), self.site
-        copy_code(snapshot, own_files(self.recipe.imports(), own_roots(self.recipe.path)))
+        # A task that was attached in this kernel may use any module that is loaded here.
+        loaded = [name for name in sys.modules if "." not in name] if getattr(self.job.task, "code", None) else []
+        copy_code(snapshot, own_files([*self.recipe.imports(), *loaded], own_roots(self.recipe.path)))
         if hostfile := self.asked is None and hostfile_of(site):
             snapshot.hostfile.write_bytes(Path(hostfile).read_bytes())
             site = site.model_copy(update={"hostfile": str(snapshot.hostfile)})
@@ -97,7 +100,7 @@ class Order:
         write_atomically(snapshot.parameters, dump_yaml({**dict.fromkeys(PARAMETERS), "config": str(snapshot.job)}))
         kernel = snapshot.jupyter / "kernels" / "python3"
         kernel.mkdir(parents=True, exist_ok=True)
-        argv = ["python", "-m", "ipykernel_launcher", "-f", "{connection_file}", "--HistoryManager.hist_file=:memory:"]
+        argv = ["python", "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         write_json(kernel / "kernel.json", {"argv": argv, "display_name": "Python 3", "language": "python"})
         write_atomically(snapshot.script, self.script)
         submission.forget()

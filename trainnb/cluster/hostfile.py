@@ -25,8 +25,7 @@ _LINE = re.compile(
 
 def parse_hosts(text: str, source: str, default_slots: int | None = None) -> Hosts:
     """The hosts in a hostfile's text. `source` names it in messages."""
-    stated: dict[str, int] = {}
-    mentions: dict[str, int] = {}
+    hosts: Hosts = {}
     for number, line in enumerate(text.splitlines(), 1):
         if not (line := " ".join(line.partition("#")[0].split())):
             continue
@@ -37,15 +36,13 @@ def parse_hosts(text: str, source: str, default_slots: int | None = None) -> Hos
                 f"{source}, line {number}: {line!r:.80} is not `host` or `host slots=8`.", field="cluster"
             )
         host = match["host"]
-        mentions[host] = mentions.get(host, 0) + 1
-        if slots and stated.setdefault(host, slots) != slots:
-            message = f"{source}, line {number}: {host} has slots={slots} here and {stated[host]} above. Keep one."
+        if slots and (above := hosts.get(host)) not in (None, slots):
+            message = f"{source}, line {number}: {host} has slots={slots} here and {above} above. Keep one."
             raise TrainnbError(message, field="cluster")
-    if not mentions:
+        hosts[host] = slots or hosts.get(host)
+    if not hosts:
         raise TrainnbError(f"{source} names no host.", field="cluster")
-    return {
-        host: stated.get(host) or default_slots or (count if count > 1 else None) for host, count in mentions.items()
-    }
+    return {host: slots or default_slots for host, slots in hosts.items()}
 
 # %% ../../nbs/cluster/hostfile.ipynb #567dc1f2
 def read_hostfile(path: str | os.PathLike[str]) -> Hosts:

@@ -13,9 +13,12 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import trainnb
+from .secrets import holds_token
+from ..config.errors import TrainnbError
 from ..rundir.files import RunDir
 
 # %% ../../nbs/cluster/snapshot.ipynb #0116e972
@@ -75,21 +78,24 @@ def _files(module: Path) -> list[Path]:
 
 def own_files(names: Iterable[str], roots: list[Path]) -> dict[Path, Path]:
     """The files of the modules `names` and of all that they import, by their path below a root."""
+    PathFinder.invalidate_caches()
     pending, seen, found = list(names), {"trainnb", *sys.stdlib_module_names}, {}
     while pending:
         if (name := pending.pop()) in seen:
             continue
         seen.add(name)
-        candidates = (root / spelling for root in roots for spelling in (f"{name}.py", name))
-        module = next(
-            (path for path in candidates if path.is_file() and path.suffix or any(path.glob("**/*.py"))), None
-        )
+        spec = PathFinder.find_spec(name, [*map(str, roots), *sys.path])
+        places = [*(spec.submodule_search_locations or [spec.origin])] if spec else []
+        module = next((Path(place) for place in places if place and Path(place).parent in roots), None)
         if module is None:
             continue
         for path in _files(module):
             found[path.relative_to(module.parent)] = path
+            text = "" if path.suffix == ".so" else path.read_text(encoding="utf-8-sig", errors="replace")
+            if holds_token(text):
+                raise TrainnbError(f"{path} holds a token, which would be copied to the run. Use the environment.")
             if path.suffix == ".py":
-                pending += imported_names(path.read_text(encoding="utf-8", errors="replace"))
+                pending += imported_names(text)
     return found
 
 # %% ../../nbs/cluster/snapshot.ipynb #a71c9754
