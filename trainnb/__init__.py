@@ -26,6 +26,8 @@ _HOMES = {
     "throughput": "analysis.throughput",
     "import_script": "cluster.scripts.importing",
     "CustomTask": "data.custom",
+    "edit": "widgets.editor",
+    "runs": "widgets.runs",
     "TrainnbError": "config.errors",
     "RunFailed": "config.errors",
     "RunStopped": "config.errors",

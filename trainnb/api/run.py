@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+    from trainnb.widgets.monitor import Monitor
+
 # %% ../../nbs/api/run.ipynb #d0d081e1
 def _scores_line(scores: dict[str, Any]) -> str:
     numbers = {name: value for name, value in scores.items() if isinstance(value, int | float)}
@@ -111,6 +113,12 @@ class Run:
         summary = self.summary or {}
         scores = summary.get("splits", {}).get(split) if split else summary.get("eval")
         return plot_confusion((scores or {}).get("confusion"))
+
+    def watch(self) -> "Monitor":
+        """A live view for JupyterLab: progress, curves, scores, logs and a Stop button. The kernel stays free."""
+        from trainnb.widgets.monitor import watch
+
+        return watch(self)
 
     def cancel(self) -> None:
         """Have the run save and stop, or take it out of the queue. `wait` waits until it has."""

@@ -133,6 +133,12 @@ class Job(Section):
             raise ValueError("checkpoints.patience needs a score to watch: set checkpoints.monitor")
         return self
 
+    def _repr_html_(self) -> str:
+        from trainnb.config.display import job_facts
+        from trainnb.config.html import facts_html
+
+        return facts_html(job_facts(self))
+
     def settings(self, kind: type[_Settings]) -> _Settings:
         """`task`, typed as the settings of the task that the caller implements."""
         if not isinstance(self.task, kind):

@@ -1,0 +1,6 @@
+# A start for a task of your own, which brings its model and data: job = YourTask.attach(trainnb.preset("custom"))
+task: {kind: custom}
+architecture: {}
+sample: true
+learning_rate: 1e-3
+epochs: 1
