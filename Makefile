@@ -5,35 +5,35 @@ PIP = .venv/bin/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo lab test lint export
 
-demo: .venv/.base
+demo: .venv/.installed
 	.venv/bin/papermill recipes/tnews.ipynb out.ipynb --no-progress-bar
 	@echo "The report is out.ipynb; open it with 'make lab'. The run is under runs/."
 
-lab: .venv/.all
+lab: .venv/.installed
 	.venv/bin/jupyter lab
 
-test: .venv/.all
+test: .venv/.installed
 	.venv/bin/nbdev-test --n-workers 0
 	.venv/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-lint: .venv/.all
+lint: .venv/.installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 	tools/check-exports
+	.venv/bin/python tools/field_reference.py | diff -u docs/fields.md -
 
-export: .venv/.all
+export: .venv/.installed
 	.venv/bin/nbdev-clean
 	.venv/bin/nbdev-clean --fname recipes
+	.venv/bin/nbdev-clean --fname docs
 	.venv/bin/nbdev-export
-
-.venv/.base: settings.ini constraints.txt
-	test -x .venv/bin/python || $(PYTHON) -m venv .venv
-	$(PIP) --editable .
-	touch $@
+	.venv/bin/python tools/field_reference.py > docs/fields.md
 
 # DeepSpeed's installer needs torch to be there already.
-.venv/.all: .venv/.base
+.venv/.installed: settings.ini constraints.txt
+	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	$(PIP) torch
 	$(PIP) --editable '.[all,dev]'
 	touch $@

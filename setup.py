@@ -14,11 +14,14 @@ def lines(value: str) -> list[str]:
     return value.strip().splitlines()
 
 
+extras = {name: lines(value) for name, value in ini["extras"].items()}
+extras["all"] = [requirement for name, value in extras.items() if name != "dev" for requirement in value]
+
 setup(
     author=package["author"],
     license_expression=package["license"],
     install_requires=lines(package["requirements"]),
-    extras_require={name: lines(value) for name, value in ini["extras"].items()},
+    extras_require=extras,
     entry_points={name: lines(value) for name, value in ini["entry_points"].items()},
     # The recipes have one source, the top-level folder, and are installed inside the package.
     packages=[*find_packages(include=["trainnb*"]), "trainnb.recipes"],

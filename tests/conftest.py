@@ -52,8 +52,8 @@ def tiny_job(headlines, tiny_bert):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    """Where everything is installed, as in CI, a test may skip only for want of an accelerator."""
+    """In CI, where everything is installed, a test may skip only for want of an accelerator."""
     report = yield
-    if os.environ.get("TRAINNB_NO_SKIPS") and report.skipped and "CUDA" not in str(report.longrepr):
-        report.outcome, report.longrepr = "failed", f"TRAINNB_NO_SKIPS is set, and this skipped: {report.longrepr}"
+    if os.environ.get("CI") and report.skipped and "CUDA" not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"Nothing may skip in CI, and this did: {report.longrepr}"
     return report
