@@ -101,7 +101,7 @@ def _whisper(job: Job, config: Mapping[str, Any], length: float | None, cpu: boo
     front = _linear(3 * bins, width) + _linear(3 * width, width) + 2 * width
     encoder = Part(
         _attention(width) - width + _feed_forward(width, heard),
-        (8 * width + 2 * heard) * frames,
+        (8 * width + (2 - job.fast_path) * heard) * frames,
         2 * masks * frames,
         heads * frames**2,
         boundary=width * frames,
