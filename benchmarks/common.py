@@ -47,7 +47,7 @@ def isolated(function: Callable[..., Any], *args: Any, env: Mapping[str, str] | 
         pid, peak = pool.submit(os.getpid).result(), 0.0
         future = pool.submit(function, *args)
         while not future.done():
-            wait([future], timeout=0.25)
+            wait([future], timeout=0.5)
             peak = max(peak, _tree_peak_mb(pid))
         return Measured(future.result(), peak)
 

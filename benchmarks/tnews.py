@@ -1,6 +1,7 @@
 """trainnb beside the stock transformers Trainer on TNEWS: the same model, data, batch size, precision and cores.
 
     python benchmarks/tnews.py speed DATA     samples a second, peak memory, and the bound that the matrix products set
+    python benchmarks/tnews.py kernel DATA    an fp32 update with oneDNN's matrix products and with MKL's
     python benchmarks/tnews.py memory DATA    memory for the data, at once and ten times the rows
 
 DATA is a folder with TNEWS's train.json and dev.json.
@@ -8,6 +9,7 @@ DATA is a folder with TNEWS's train.json and dev.json.
 
 import argparse
 import json
+import os
 import random
 import shutil
 import tempfile
@@ -89,7 +91,7 @@ def stock_trainer(args, mode):
     }
 
 
-def ours(args, steps):
+def ours(args):
     import trainnb
 
     with tempfile.TemporaryDirectory() as folder:
@@ -99,7 +101,7 @@ def ours(args, steps):
             model=args.model,
             run_dir=f"{folder}/run",
             global_batch_size=BATCH,
-            max_steps=args.warmup + steps,
+            max_steps=args.warmup + args.steps,
             precision=args.precision,
             seed=SEED,
             eval_every=0,
@@ -134,19 +136,17 @@ def prepared(args):
 def speed(args):
     results = {}
 
-    def measure(name, function, *more, env=None):
-        results[name] = result = isolated(function, args, *more, env=env)
+    def measure(name, function, *more):
+        results[name] = result = isolated(function, args, *more)
         print(f"{name}: {result.value['rate']:.2f} samples/s, {result.peak_mb:,.0f} MB", flush=True)
         return result
 
     isolated(prepared, args)
-    tuned = measure("trainnb", ours, args.steps)
+    tuned = measure("trainnb", ours)
     limit = isolated(bound, tuned.value["config"], round(tuned.value["tokens"] * BATCH), args.precision).value
     print(f"Bare matrix products: {limit:.2f} samples/s", flush=True)
     for mode in TRAINER_MODES:
         measure(f"Trainer, {mode}", stock_trainer, mode)
-    if args.precision == "fp32":
-        measure("trainnb without oneDNN", ours, max(1, args.steps // 2), env={"TRAINNB_ONEDNN": "0"})
     real = results["Trainer, dynamic padding"].value["real tokens"]
     rows = [
         {
@@ -164,6 +164,41 @@ def speed(args):
         {"": "Bare matrix products", "Samples/s": limit, "trainnb's ratio": tuned.value["rate"] / limit, "Target": 0.75}
     )
     return rows
+
+
+def kernel(args):
+    """Alternate the two libraries on the same batches. One thread's own time is little changed by other programs."""
+    import numpy as np
+    import torch
+
+    import trainnb
+    from trainnb.models.linear import uses_onednn
+    from trainnb.models.weights import fill, meta_parameters
+    from trainnb.tasks.classify import make_task
+    from trainnb.training.cpu import tune_cpu
+
+    tune_cpu()
+    torch.set_num_threads(1)
+    task = make_task(trainnb.preset("tnews", data=str(args.data), model=args.model), args.data)
+    with meta_parameters():
+        model = task.build_model()
+    fill(model, task.initial_weight)
+    train, optimizer = task.splits["train"], torch.optim.AdamW(model.parameters(), 5e-5, fused=True)
+    seconds = {"oneDNN": [], "MKL": []}
+    for step in range(1 + args.steps):
+        batch = train.batch(train.order(np.arange(BATCH) + step * BATCH, seed=SEED, epoch=0), None)
+        for name, times in seconds.items():
+            os.environ["TRAINNB_ONEDNN"] = str(int(name == "oneDNN"))
+            uses_onednn.cache_clear()
+            start = time.thread_time()
+            (task.loss(model, batch.inputs)["loss"] / BATCH).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            times.append(time.thread_time() - start)
+    return [
+        {"Products by": name, "CPU seconds an update": sum(times[1:]) / args.steps} for name, times in seconds.items()
+    ]
 
 
 def data_memory(folder, model):
@@ -200,12 +235,12 @@ def memory(args):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["speed", "memory"])
+    parser.add_argument("what", choices=["speed", "kernel", "memory"])
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="google-bert/bert-base-chinese")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--steps", type=int, default=10, help="timed updates; the slowest contenders make fewer")
+    parser.add_argument("--steps", type=int, default=10, help="timed updates; fewer when padded to 128")
     parser.add_argument("--warmup", type=int, default=5, help="trainnb's updates before those")
     args = parser.parse_args()
-    report = table({"speed": speed, "memory": memory}[args.what](args))
+    report = table({"speed": speed, "kernel": kernel, "memory": memory}[args.what](args))
     print(f"\n{machine()}; {args.precision}\n\n{report}")
