@@ -29,7 +29,7 @@ from trainnb.data.pretrain_model import (
 )
 from .pretrain_sources import Source, check_text_fits, shard_source, text_source
 from .summary import DataSummary, data_source
-from .windows import Example, Windows
+from .windows import Example, Windows, first_rows
 from .wordpiece import WordPiece, read_wordpiece
 
 # %% ../../nbs/data/pretrain.ipynb #c28bfe7e
@@ -107,6 +107,11 @@ def load(job: Job, run: Path | None = None) -> Prepared:
     return prepared
 
 
+def _first(source: Source, split: str, rows: int) -> list[Example]:
+    first = Windows(first_rows(source.spans[split], rows), rows)
+    return first.read(np.arange(len(first)))
+
+
 def inspect(job: Job) -> DataSummary:
     """Check every row that the job may use."""
     source = load(job).source
@@ -114,7 +119,9 @@ def inspect(job: Job) -> DataSummary:
     if job.data is None:
         findings.append(Finding("note", "data", "No data was given, so this uses the embedded, model-written sample."))
     rows = {name: source.rows(name) for name in source.spans}
-    return DataSummary(rows, source.fingerprints, findings=tuple(dict.fromkeys(findings)))
+    lengths = [len(example.ids) for example in _first(source, next(iter(rows)), 1000)]
+    percentiles = tuple(np.percentile(lengths, range(101), method="higher").tolist())
+    return DataSummary(rows, source.fingerprints, findings=tuple(dict.fromkeys(findings)), lengths=percentiles)
 
 
 def prepare(job: Job) -> Prepared:
@@ -144,9 +151,8 @@ def preview(job: Job, rows: int = 4) -> object:
     from trainnb.data.classify import Preview
 
     data, random = load(job), np.random.default_rng(job.seed)
-    name, spans = next(iter(data.source.spans.items()))
-    examples = Windows(spans, rows).read(np.arange(min(rows, data.source.rows(name))))
-    examples = [data.masker(example, random) if data.masker else example for example in examples]
+    name = next(iter(data.source.spans))
+    examples = [data.masker(row, random) if data.masker else row for row in _first(data.source, name, rows)]
     sizes = ", ".join(f"{split} {data.source.rows(split):,}" for split in data.source.spans)
     caption = f"The first rows of {name}. Rows: {sizes}. Vocabulary: {data.config['vocab_size']:,}."
     return Preview(pd.DataFrame([_described(example, data.vocabulary) for example in examples]), caption)

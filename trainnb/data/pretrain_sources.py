@@ -30,6 +30,7 @@ class Source:
     spans: dict[str, list[Span]]
     fingerprints: dict[str, str]
     findings: list[Finding]
+    most_tokens: int
     most_predictions: int | None = None
     """The most masked tokens in a row of the shards; None for text, which is not masked yet."""
     counts: Rows | None = None
@@ -79,7 +80,7 @@ def _unused_settings(settings: Settings, most_predictions: int) -> Iterator[Find
 
 def shard_source(job: Job, files: dict[str, list[Path]], config: dict[str, Any]) -> Source:
     """The splits in ready-made shards."""
-    settings, findings, most = job.settings(Settings), list[Finding](), 0
+    settings, findings, longest, most = job.settings(Settings), list[Finding](), 0, 0
     spans, fingerprints = {}, {}
     for name, selection in choose_splits(job, files).items():
         paths = [path for source in selection.sources for path in files[source]]
@@ -98,11 +99,11 @@ def shard_source(job: Job, files: dict[str, list[Path]], config: dict[str, Any])
                 "If the shards repeat their text with other masks, the scores will be too good."
             )
             findings.append(Finding("warning", "task.eval_files", message))
-        most = max(most, predictions)
+        longest, most = max(longest, *(shard.largest["length"][0] for shard in shards)), max(most, predictions)
         spans[name] = select([Span(shard.path, 0, shard.rows, shard.chunk_rows) for shard in shards], selection)
         # The chunks decide the windows, and so the order.
         fingerprints[name] = selection.fingerprint(f"{shard.digest}/{shard.chunk_rows}" for shard in shards)
-    return Source(spans, fingerprints, [*findings, *_unused_settings(settings, most)], most)
+    return Source(spans, fingerprints, [*findings, *_unused_settings(settings, most)], longest, most)
 
 # %% ../../nbs/data/pretrain_sources.ipynb #e438164f
 def _too_small(paths: Sequence[Path], rows: int, needed: str) -> TrainnbError:
@@ -145,4 +146,4 @@ def text_source(job: Job, files: dict[str, list[Path]], vocabulary: WordPiece, t
         counts = corpus.counts if name == "train" else counts
         spans[name] = first_rows(whole, selection.limit)
         fingerprints[name] = selection.fingerprint([text_digest(paths), tokenizer_id])
-    return Source(spans, fingerprints, findings, counts=counts)
+    return Source(spans, fingerprints, findings, settings.max_length, counts=counts)

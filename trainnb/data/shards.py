@@ -134,9 +134,11 @@ def in_parallel(function: Callable[..., _Result], calls: Iterable[tuple[Any, ...
     """The result of each call, in order. `calls` is read only a little ahead of the work."""
     if input_bytes < PARALLEL_BYTES:
         return [function(*arguments) for arguments in calls]
-    from joblib import Parallel, delayed
+    from joblib import Parallel, delayed, parallel_config
 
-    return list(Parallel(n_jobs=-1, batch_size=1)(delayed(function)(*arguments) for arguments in calls))
+    # Idle processes would otherwise hold their memory for five minutes, while training starts.
+    with parallel_config("loky", idle_worker_timeout=10):
+        return list(Parallel(n_jobs=-1, batch_size=1)(delayed(function)(*arguments) for arguments in calls))
 
 
 def _scan_once(path: Path, memo: Path) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from ..data.order import Rows
 from .bert import embed, encode, first_tokens, run_layers, self_attention
 from .bert_attention import Packing
 from .classifier import checkpoint_activations
+from .linear import linear
 from .nvidia import nvidia_weights
 from .weights import InitialWeights
 
@@ -70,6 +71,11 @@ class _PaddedRows(Packing):
         context = F.scaled_dot_product_attention(query, key, value, self._real[:, None, None, :], dropout_p=p)
         return context.transpose(1, 2).flatten(0, 1)
 
+# %% ../../nbs/models/pretraining.ipynb #f21fd8d9
+class _Keys(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias.detach() + 0 * self.bias)
+
 # %% ../../nbs/models/pretraining.ipynb #7ba7cf47
 class Pretrainer(nn.Module):
     """A stock model's parameters under their own names. It takes packed rows with `lengths`, or padded ones."""
@@ -78,6 +84,8 @@ class Pretrainer(nn.Module):
         super().__init__()
         self.config, self.bert, self.cls, self.checkpointing = stock.config, stock.bert, stock.cls, checkpointing
         self.sums = bool(getattr(stock.config, "layer_norm_large_model", False))
+        for layer in self.bert.encoder.layer:
+            layer.attention.self.key.__class__ = _Keys
         if checkpointing:
             checkpoint_activations(stock)
 

@@ -132,10 +132,9 @@ class Pretrain(Task):
         values = {**self._data.config, **({"pad_token_id": vocabulary.ids["[PAD]"]} if vocabulary else {})}
         self._config = pretraining_config(values, next_sentence=settings.next_sentence, dropout=job.dropout)
         self.loss_weights = {"masked_lm_loss": 1.0, **({"next_sentence_loss": 1.0} if settings.next_sentence else {})}
-        most_tokens = min(settings.max_length, self._config.max_position_embeddings)
-        most_predictions = masker.count(most_tokens) if masker else source.most_predictions or 0
+        most_predictions = masker.count(source.most_tokens) if masker else source.most_predictions or 0
         self.splits = {
-            name: _Rows(job, Windows(spans, settings.shuffle_window), masker, most_tokens, most_predictions)
+            name: _Rows(job, Windows(spans, settings.shuffle_window), masker, source.most_tokens, most_predictions)
             for name, spans in source.spans.items()
         }
 
