@@ -143,7 +143,7 @@ def test_apptainer(cluster, config, local, recipe, tmp_path, monkeypatch):
     monkeypatch.setenv("APPTAINER_NO_PRIVS", "1")
     cluster.slurm("apptainer", "build", "image.sif", root)
     binds = [f"{folder}:{folder}:ro" for folder in dict.fromkeys(["/usr", sys.base_prefix, sys.prefix])]
-    container = {"image": "image.sif", "python": sys.executable, "binds": binds, "options": ["--no-mount", "tmp,home"]}
+    container = {"image": "image.sif", "python": sys.executable, "binds": binds, "options": ["--contain"]}
     site = write_profile(tmp_path, container=container, env={"ODD": AWKWARD}, binding="numa", threads=1)
     run = trainnb.submit(recipe, config=config("a, b $c"), nodes=2, cluster=site)
     with held_in_mid_run(run, attempt=1) as worker:
@@ -170,7 +170,7 @@ def test_restarts_and_a_chain(cluster, config, local, recipe, tmp_path):
         assert not cluster.job(run.job_id, "PreemptTime")[0].isdigit()
         assert (second.status["state"], second.status["reason"]) == ("queued", "Dependency")
         cluster.slurm("scontrol", "update", "NodeName=node2", "State=DOWN", "Reason=test")
-        cluster.slurm("scontrol", "update", "NodeName=node2", "State=RESUME")
+        subprocess.run(["scontrol", "update", "NodeName=node2", "State=RESUME"])  # Refused if it is back already.
     assert_ran_on_both_nodes(run, local)
     assert cluster.job(run.job_id, "RestartCnt") == "3"
     log = (run.path / "logs" / "batch.log").read_text()

@@ -59,7 +59,7 @@ def earlier_runs(after: Earlier) -> tuple[RunDir, ...]:
 # %% ../../nbs/api/submission.ipynb #b663da5f
 def _check(job: Job, site: Profile, after: Sequence[RunDir], *, prepare: bool) -> tuple[Check, set[str]]:
     """The check, and the fields that were left for later."""
-    elsewhere = [*site.node_local, *(run.path for run in after)]
+    elsewhere = [*site.node_local, *(str(run.path) for run in after)]
     later = {field for field, path in job_paths(job) if is_under(path, elsewhere)}
     if prepare or any(not read_json(Submission(run).terms).get("trains", True) for run in after):
         later.add("data")

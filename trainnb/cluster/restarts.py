@@ -65,4 +65,7 @@ def return_to_queue(run: RunDir, job_id: str, *, requeue: bool) -> None:
     new = sbatch(Snapshot(run).script.read_text(encoding="utf-8"), os.environ, f"--dependency=afterany:{job_id}")
     write_json(Submission(run).ticket, {"job_id": new})
     print(f"Submitted again as job {new}.", flush=True)
-    hand_over_dependants(job_id, new)
+    try:
+        hand_over_dependants(job_id, new)
+    except SlurmError as error:
+        run.note(f"Warning: jobs that wait for this run will be cancelled, and must be submitted again ({error}).")

@@ -144,6 +144,6 @@ def hand_over_dependants(old: str, new: str) -> None:
     waits_for_old = re.compile(rf"(?<=:){re.escape(old)}(?![\d_])")
     for line in call("squeue", "-h", "-a", "-r", "-u", str(os.getuid()), "-t", "PENDING", "-o", "%i %E").splitlines():
         job_id, _, dependency = line.partition(" ")
-        if waits_for_old.search(dependency):
+        if job_id != new and waits_for_old.search(dependency):
             dependency = waits_for_old.sub(new, re.sub(r"\(\w+\)", "", dependency))
             call("scontrol", "update", f"JobId={job_id}", f"Dependency={dependency}")

@@ -85,7 +85,7 @@ def own_files(names: Iterable[str], roots: list[Path]) -> dict[Path, Path]:
             continue
         seen.add(name)
         spec = PathFinder.find_spec(name, [*map(str, roots), *sys.path])
-        places = [*(spec.submodule_search_locations or [spec.origin])] if spec else []
+        places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
         module = next((Path(place) for place in places if place and Path(place).parent in roots), None)
         if module is None:
             continue
