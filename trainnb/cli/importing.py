@@ -28,6 +28,8 @@ def import_(
     variable: Annotated[
         list[str] | None, typer.Option("-v", "--var", metavar="NAME=VALUE", help="A variable that the script expects.")
     ] = None,
+    nodes: Annotated[int | None, typer.Option(help="Machines, if the script does not say.")] = None,
+    processes: Annotated[int | None, typer.Option(help="Workers on each, if the script does not say.")] = None,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", help="Write the job to this YAML file, and the profile beside it.")
     ] = None,
@@ -36,7 +38,8 @@ def import_(
     """Turn a launch script into a job and a site profile, and find its faults."""
     from trainnb.cluster.scripts.importing import import_script
 
-    imported = import_script(script, variables=_variables(variable or []), arguments=arguments or [])
+    variables = _variables(variable or [])
+    imported = import_script(script, variables=variables, arguments=arguments or [], nodes=nodes, processes=processes)
     document, text = imported.as_dict(), repr(imported)
     if output:
         written = {name: str(path) for name, path in imported.save(output).items()}

@@ -80,7 +80,7 @@ def set_attributes(state: State, name: str, flags: str) -> None:
     if name in state.variables or set(flags) & set("Ai"):
         old = state.variables.get(name, Variable({}))
         exported, keyed = (old.exported or "x" in flags) and "n" not in flags, old.keyed or "A" in flags
-        items = {str(key): item for key, item in old.items.items()} if keyed else old.items
+        items: dict[int | str, Text] = {str(key) if keyed else key: item for key, item in old.items.items()}
         state.variables[name] = Variable(items, old.place, exported, keyed, old.integer or "i" in flags)
 
 

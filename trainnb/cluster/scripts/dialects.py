@@ -7,7 +7,7 @@ __all__ = ['COMMON', 'DIALECTS', 'PLAIN', 'Dialect', 'dialect_of']
 
 # %% ../../../nbs/cluster/scripts/dialects.ipynb #72b77627
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trainnb.cluster.scripts.meanings import (
@@ -163,6 +163,7 @@ _LIGHTNING = {
 _MEGATRON = {
     "train_iters": to("max_steps"),
     "train_samples": to("_train_samples"),
+    "rampup_batch_size": replace(choice("_rampup", {}), many=True),
     "lr_warmup_iters": positive("schedule.warmup_steps"),
     "lr_warmup_fraction": _WARMUP,
     "lr_warmup_samples": positive("_warmup_samples"),
@@ -258,7 +259,7 @@ DIALECTS = [
     Dialect("NVIDIA BERT", _BERT_SIGNS, _BERT, _BERT_DEFAULTS | _NVIDIA_DEFAULTS, own_optimizer=True),
     Dialect(
         "Habana BERT",
-        f"{_BERT_SIGNS} use_hpu use_lr_scheduler constant_proportion deepspeed",
+        f"{_BERT_SIGNS} use_hpu use_lr_scheduler constant_proportion",
         _BERT | _HABANA,
         _BERT_DEFAULTS | {"schedule.decay": "none"},
         own_optimizer=True,

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 
 from .launchers import Launch
 from .options import last
-from .reading import Reading
+from .reading import Reading, likelihood
 from .settings import Rank
 from .slurm import allocation
 from .state import Record
+from .text import join
 from ...config.errors import Finding
 from ...config.rules import checkpoint_within_run, loaders_within_cores
 
@@ -39,13 +40,15 @@ def broken_commands(launches: Sequence[Launch], record: Record) -> None:
     """Report lines that were meant as something else than the commands that they are."""
     for launch in launches:
         name, at = launch.program.string, launch.program.place
+        if name in ("echo", "printf"):
+            continue
         if re.match(r"--?[A-Za-z]", name):
             message = (
                 f"{name.partition('=')[0]} is run as a command, so the command before it lacks this flag and the next "
                 "ones. Look above for a missing backslash, a space after one, or a comment between the lines."
             )
             record.report(Finding("error", None, message), at)
-        elif name.isidentifier() and launch.arguments and launch.arguments[0].string.startswith("="):
+        elif name.isidentifier() and re.match("=" if name.isupper() else "=$", join(launch.arguments[:1]).string):
             record.report(
                 Finding("error", name, f"{name} is run as a command, not set. Remove the space before the =."), at
             )
@@ -74,7 +77,9 @@ def _resuming(reading: Reading, record: Record) -> None:
             f"({stamps[0]}), so each start looks in a new, empty one."
         )
         record.report(Finding("warning", "run_dir", message), resume.place)
-    mentioned = any(re.search(r"--\S*(resum|restart_from|restore)", code) for code in record.code) and not given
+    mentioned = (
+        any(re.search(r"--[\w.-]{0,40}(resum|restart_from|restore)", code) for code in record.code) and not given
+    )
     if (limit := last(options, "time")) and not resume and not mentioned and limit.string not in ("0", "UNLIMITED"):
         message = (
             f"there is a time limit ({limit}) and no resume: a run that reaches it is killed, and starts from the "
@@ -92,4 +97,5 @@ def training_faults(reading: Reading, record: Record) -> None:
     cores, loaders = allocation(launch.slurm).cpus or allocation(launch.sbatch).cpus, settings.count("loader_workers")
     if cores and loaders and reading.workers.processes:
         record.report(loaders_within_cores(loaders, reading.workers.processes, cores), settings.place("loader_workers"))
-    _resuming(reading, record)
+    if likelihood(launch) > 1:
+        _resuming(reading, record)

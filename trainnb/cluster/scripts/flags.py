@@ -12,7 +12,10 @@ from dataclasses import dataclass
 
 from .meanings import Meaning
 from .settings import Given, Settings
-from .text import Text, join
+from .state import Record
+from .text import Mark, Text, join
+from ..secrets import is_secret
+from ...config.errors import Finding
 
 # %% ../../../nbs/cluster/scripts/flags.ipynb #fe4ad70a
 @dataclass(frozen=True)
@@ -39,12 +42,40 @@ def split_flags(arguments: Sequence[Text]) -> list[Flag]:
             flags.append(Flag(word, "", []))
     return flags
 
+# %% ../../../nbs/cluster/scripts/flags.ipynb #1f7f2220
+_VAGUE = ("batch_size", "batchsize", "num_workers", "save_dir")
+
+
+def _meaning(flag: Flag, flags: Sequence[Flag], table: Mapping[str, Meaning]) -> Meaning | None:
+    """Beside a precise name a vague one means something else: `--num_workers` with `--dataloader_workers`."""
+    meaning = table.get(flag.name)
+    if meaning and meaning.paths and flag.name in _VAGUE:
+        precise = {other.name for other in flags if other.name in table} - {*_VAGUE}
+        if any(table[name].paths == meaning.paths for name in precise):
+            return None
+    return meaning
+
+
+def _repeated(flags: Sequence[Flag], record: Record) -> None:
+    """Among flags that are not mapped, report those that are given two different numbers."""
+    numbers: dict[str, tuple[str, Mark]] = {}
+    for flag in flags:
+        value, at = join(flag.values, " ").string, flag.spelled.place
+        if flag.name and re.fullmatch(r"[\d.e-]{1,12}", value) and not is_secret(flag.name):
+            if numbers.get(flag.name, (value, at))[0] != value:
+                message = (
+                    f"{flag.spelled} {numbers[flag.name][0]} conflicts with {flag.spelled} {value} ({at}), which wins."
+                )
+                record.report(Finding("warning", flag.name, message), numbers[flag.name][1])
+            numbers[flag.name] = value, at
+
 # %% ../../../nbs/cluster/scripts/flags.ipynb #a33262f7
 def read_flags(flags: Sequence[Flag], table: Mapping[str, Meaning], settings: Settings) -> None:
     """Enter each flag in `settings`, or list it as unread."""
     record = settings.record
+    _repeated([flag for flag in flags if flag.name not in table], record)
     for flag in flags:
-        at, meaning = flag.spelled.place, table.get(flag.name)
+        at, meaning = flag.spelled.place, _meaning(flag, flags, table)
         if meaning is None:
             if flag.name:
                 record.skip(at, flag.spelled, "trainnb has no setting for this flag")

@@ -70,7 +70,8 @@ class ImportedScript:
 # %% ../../../nbs/cluster/scripts/importing.ipynb #b19235a2
 _SHELL_LINE = re.compile(
     r"(?m)^[ \t]*(#SBATCH\s|[A-Za-z_]\w*=\S|(\S*/)?(export|source|module|set|cd|echo|srun|sbatch|torchrun|deepspeed|"
-    r"accelerate|mpirun|mpiexec|python[\d.]*|bash|sh|singularity|apptainer|nohup|uv|conda)[ \t]+[^=\s])"
+    r"accelerate|mpirun|mpiexec|python[\d.]*|bash|sh|singularity|apptainer|"
+    r"nohup|uv|conda|pip|wget|curl|git|mkdir|docker)[ \t]+[^=\s])"
 )
 _OTHER_LANGUAGE = re.compile(
     r"(?m)^(import \w[\w., ]*$|from [\w.]+ import |def \w+\(.*:$|```|[{\[]\s*[\"{\n]|<[!?a-z]|[\w-]+:(\s|$))"
@@ -97,6 +98,7 @@ class _Request:
     source: Text
     variables: Mapping[str, str]
     arguments: Sequence[str]
+    layout: Mapping[str, int]
 
     def evaluate(self, more: Mapping[str, str], *, obey_exit: bool = True) -> Launches:
         record, given = Record(self.path.absolute().parent, obey_exit), {**self.variables, **more}
@@ -168,7 +170,7 @@ def _readings(request: _Request, launches: Launches) -> list[Reading]:
     if _is_phase2(first):
         message = "this is only the second phase. Set the job's model to the first phase's checkpoint."
         record.report(Finding("note", "model", message), first.program.end)
-    readings = [read_launch(launch, record) for launch in chosen]
+    readings = [read_launch(launch, record, request.layout) for launch in chosen]
     for reading in readings:
         training_faults(reading, record)
     return readings
@@ -185,7 +187,7 @@ def _import(request: _Request) -> ImportedScript:
     broken_commands(launches.found, record)
     unused_variables(record)
     for name in sorted(request.variables.keys() - record.used):
-        if not name.startswith("SLURM_") and not any(name in code for code in record.code):
+        if not name.startswith("SLURM_") and not any(re.search(rf"\b{name}\b", code) for code in record.code):
             record.report(Finding("warning", name, f"{name} was supplied, but the script never reads it."), Mark(0))
     job = job_of(readings, record) if readings and readings[0].kind else None
     if readings and not job:
@@ -204,9 +206,21 @@ _LEVELS = ("error", "warning", "note")
 
 # %% ../../../nbs/cluster/scripts/importing.ipynb #1325be5d
 def import_script(
-    script: str | os.PathLike[str], *, variables: Mapping[str, object] | None = None, arguments: Sequence[object] = ()
+    script: str | os.PathLike[str],
+    *,
+    variables: Mapping[str, object] | None = None,
+    arguments: Sequence[object] = (),
+    nodes: int | None = None,
+    processes: int | None = None,
 ) -> ImportedScript:
-    """Read a launch script without running it, given the `variables` and positional `arguments` that it would get."""
+    """Read a launch script without running it, given the `variables` and positional `arguments` that it would get.
+
+    `nodes` and `processes` fill in for a script that takes them from a hostfile, the machine or sbatch's command line.
+    """
+    layout = {name: count for name, count in (("nodes", nodes), ("processes", processes)) if count is not None}
+    for name, count in layout.items():
+        if type(count) is not int or count < 1:
+            raise TrainnbError(f"{name}={count!r}: it should be a whole number, at least 1.", field=name)
     path = Path(script).expanduser()
     for name in variables or {}:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
@@ -215,7 +229,7 @@ def import_script(
         raise TrainnbError("arguments is a list of words, not one string.")
     given = {name: str(value) for name, value in (variables or {}).items()}
     try:
-        return _import(_Request(path, read_source(path), given, [*map(str, arguments)]))
+        return _import(_Request(path, read_source(path), given, [*map(str, arguments)], layout))
     except ScriptError as error:
         raise TrainnbError(f"{path.name}, {error}") from None
     except RecursionError:

@@ -15,6 +15,7 @@ from typing import Any
 from .reading import Reading
 from .settings import Given
 from .state import Record
+from .text import HOLE
 from ...config.changes import change, make_job
 from ...config.errors import Finding, TrainnbError
 from ...config.files import load_preset
@@ -25,10 +26,10 @@ def _locate(reading: Reading) -> None:
     settings, launch = reading.settings, reading.launch
     for given in list(settings.given.values()):
         if isinstance(given.value, str) and re.fullmatch(r"data|model|run_dir|task\.tokenizer|_file\..*", given.path):
-            path = str(launch.on_host(given.text)) if given.text.known and given.text else given.value
+            path: Any = str(launch.on_host(given.text)) if given.text.known and given.text else given.value
             if launch.on_host(given.text).holes and not path.startswith("~"):
                 path = ...
-            elif (path.startswith(".") or given.path == "run_dir") and launch.directory.isascii():
+            elif (path.startswith(".") or given.path == "run_dir") and HOLE not in launch.directory:
                 path = path if launch.directory == "." or path[:1] == "~" else os.path.join(launch.directory, path)
             settings.given[given.path] = Given(given.path, path, given.label, given.place, given.rank, given.text)
     for part, usual in {"train": "train", "validation": "dev|validation|valid|val|eval", "test": "test"}.items():
@@ -44,6 +45,7 @@ def _locate(reading: Reading) -> None:
 
 # %% ../../../nbs/cluster/scripts/jobs.ipynb #1917781b
 _FACTORS = ("accumulation_steps", "nodes", "processes")
+_REPORTED = ("nodes", "processes", "micro_batch_size", "max_steps", "epochs", "data", "model")
 
 
 def _complete(reading: Reading) -> None:
@@ -58,10 +60,10 @@ def _complete(reading: Reading) -> None:
     if not settings.count("max_steps") and not settings.value("epochs"):
         settings.derive("epochs", 1)
         settings.record.report(Finding("warning", "epochs", "the run's length is unknown. The job has one epoch."), at)
-    if (stage := settings.get("zero_stage")) and stage.value is ...:
-        settings.record.report(
-            Finding("warning", "zero_stage", "the ZeRO stage is unknown. The job has none."), stage.place
-        )
+    for given in settings.given.values():
+        if given.value is ... and not given.path.startswith("_") and given.path not in _REPORTED:
+            message = f"{given.path} cannot be taken from {given.label}, so the job has trainnb's default."
+            settings.record.report(Finding("note", given.path, message), given.place)
     if reading.kind == "asr" and not settings.value("model"):
         settings.derive("architecture", load_preset("ebranchformer-small").architecture)
         message = "the model's sizes are not in the script. The job has those of the preset ebranchformer-small."
@@ -107,7 +109,7 @@ def job_of(readings: Sequence[Reading], record: Record) -> Job:
     """The job with one phase for each reading. The first must have a `kind`."""
     first = _wanted(readings[0])
     job = make_job({"task.kind": readings[0].kind, "epochs": 1})
-    # The two sides of these pairs clear each other when set apart.
+    # `model` and `architecture` clear each other unless they are set together.
     together = {one.path: one.value for one in first if one.path.startswith("architecture")}
     job = _apply(
         job,

@@ -77,6 +77,8 @@ class Launch:
     """The launcher's."""
     container: tuple[str, Text, tuple[Option, ...]] | None = None
     """The runtime, image and options."""
+    python: bool = False
+    """Whether the program is known to be Python's. Any other may start workers of its own."""
     binding: Text | None = None
     """A script that pins the workers to cores."""
 
@@ -132,7 +134,6 @@ class Launches:
             around = replace(around, sbatch=(*read_header(source, self.record), *batch))
             self.header = self.header if around.commands else around.sbatch
         state.variables |= slurm_variables(around.slurm)
-        state.under_slurm = bool(around.slurm) or around.srun is not None or "SLURM_" in source.string
         commands = evaluate(source, state, depth=3 * len(around.commands))
         for index, command in enumerate(commands):
             self.record.spend(command.place, index // 10)
@@ -179,20 +180,36 @@ def _peel(launches: Launches, launch: Launch, words: Sequence[Text]) -> _Step:
         return _slurm(launches, launch, name, rest)
     if name in ("singularity", "apptainer") and (rest := read_options(rest, _APPTAINER)[1]):
         options, inside = read_options(rest[1:], _APPTAINER)
+        if options and options[-1].name == "?" and not re.search(r"\.s(if|img)$|://", join(inside[:1]).string):
+            inside = [options.pop().value or Text(), *inside]
         if rest[0].string in ("exec", "run") and len(inside) > 1:
             return replace(launch, container=(name, inside[0], tuple(options))), inside[1:]
     if name in LAUNCHERS and (name != "accelerate" or "." in words[0].string or [*map(str, rest[:1])] == ["launch"]):
         return _launcher(launch, name, rest[[*map(str, rest[:1])] == ["launch"] :])
     if re.fullmatch(r"i?python[\d.]*", name):
-        return launch, _python(rest)
+        return replace(launch, python=True), _python(rest)
     if name in ("bash", "sh", "zsh", "dash"):
         return _shell(launches, launch, rest)
     if len(words[0].holes) == len(words[0]) and rest and not rest[0].string.startswith("-"):
         return launch, rest  # Such as $PYTHON, or a prefix that may be empty.
     if name.endswith((".sh", ".bash")) and "--" in (strings := [word.string for word in words]) and "bind" in name:
         return replace(launch, binding=join(words[: strings.index("--")], " ")), words[strings.index("--") + 1 :]
-    if not (name.endswith((".sh", ".bash", ".slurm")) and launches.file(words, launch)):
-        launches.found.append(replace(launch, program=words[0], arguments=tuple(words[1:])))
+    if name.endswith((".sh", ".bash", ".slurm")) and launches.file(words, launch):
+        return launch, ()
+    return _program(launches, launch, words)
+
+
+def _program(launches: Launches, launch: Launch, words: Sequence[Text]) -> _Step:
+    """The program, unless a command line for Python stands among its arguments, as after `docker run ... image`."""
+    strings = [word.string for word in words]
+    program = max((n for n, string in enumerate(strings) if string.endswith(".py")), default=0)
+    for index in range(1, program if strings[0] not in ("echo", "printf") else 0):
+        is_value = re.fullmatch(r"--?\w[\w-]*", strings[index - 1])
+        if not is_value and (strings[index] in LAUNCHERS or re.fullmatch(r"python[\d.]*", strings[index])):
+            launches.record.skip(words[0].end, words[0], "this wrapper is not known; only the command in it was read")
+            return launch, words[index:]
+    python = launch.python or strings[0].endswith(".py")
+    launches.found.append(replace(launch, program=words[0], arguments=tuple(words[1:]), python=python))
     return launch, ()
 
 # %% ../../../nbs/cluster/scripts/launchers.ipynb #5de3a882
@@ -229,5 +246,5 @@ def _shell(launches: Launches, launch: Launch, words: Sequence[Text]) -> _Step:
     elif not rest and launch.command.stdin is not None:
         launches.shell(launch.command.stdin, [literal("bash", Mark(0))], launch)
     elif rest and not launches.file(rest, launch):
-        launches.found.append(replace(launch, program=rest[0], arguments=tuple(rest[1:])))
+        return _program(launches, launch, rest)
     return launch, ()

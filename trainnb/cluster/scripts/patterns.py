@@ -89,6 +89,7 @@ def expand_braces(word: Text, record: Record) -> Iterator[Text]:
         parts = [word[start + 1 : end] for start, end in zip(cuts, cuts[1:], strict=False)]
         if choices := parts if len(parts) > 1 else _range(parts[0]):
             for choice in choices:
+                record.spend(word.place, 100)
                 yield from expand_braces(word[: cuts[0]] + choice + word[cuts[-1] + 1 :], record)
             return
     yield word

@@ -7,6 +7,7 @@ __all__ = ['likelihood', 'Reading', 'read_launch']
 
 # %% ../../../nbs/cluster/scripts/reading.ipynb #a7b84d63
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -115,8 +116,8 @@ class Reading:
     plan: dict[str, Any]
 
 
-def read_launch(launch: Launch, record: Record) -> Reading:
-    """Read the flags of `launch` and the files that they name."""
+def read_launch(launch: Launch, record: Record, layout: Mapping[str, int] | None = None) -> Reading:
+    """Read the flags of `launch` and the files that they name. `layout` has the user's `nodes` and `processes`."""
     launch = references.with_accelerate_config(launch, record)
     flags = split_flags(launch.arguments)
     names = {flag.name for flag in flags}
@@ -131,5 +132,5 @@ def read_launch(launch: Launch, record: Record) -> Reading:
     _derive(settings, record)
     references.deepspeed(settings, launch, own_optimizer=dialect.own_optimizer)
     references.model_and_data(settings, launch)
-    workers = count_workers(launch, settings)
+    workers = count_workers(launch, settings, layout or {})
     return Reading(launch, kind, settings, workers, plan_of(settings, workers))

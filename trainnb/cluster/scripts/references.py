@@ -63,7 +63,9 @@ def load(name: Text, launch: Launch, record: Record) -> Document | None:
         why = "the file is not here; put it beside the script" if text is None else "its content cannot be known"
         record.skip(name.end, label, why)
         return None
-    source = re.sub(rf'("(?:\\.|[^"\\\n])*")|[\w.+-]*{HOLE}[\w.+{HOLE}-]*', lambda m: m[1] or f'"{HOLE}"', text.string)
+    source = re.sub(
+        rf'("(?:\\.|[^"\\\n])*")|(?<![\w.+-])[\w.+-]*{HOLE}[\w.+{HOLE}-]*', lambda m: m[1] or f'"{HOLE}"', text.string
+    )
     try:
         values = (
             parse_yaml(text.string, label) if name.string.endswith((".yaml", ".yml")) else parse_object(source, label)

@@ -57,7 +57,7 @@ class Settings:
         old = self.given.get(key, new)
         winner, loser = (new, old) if new.rank >= old.rank else (old, new)
         self.given[key] = winner
-        if loser.rank == Rank.DEFAULT or ... in (old.value, new.value):
+        if old is new or loser.rank == Rank.DEFAULT or ... in (old.value, new.value):
             return
         if (old.path, old.value) == (new.path, new.value):
             if key in ("learning_rate", "optimizer.weight_decay") and winner.rank == Rank.FILE and not self.must_agree:

@@ -48,7 +48,7 @@ def shell_word(word: Text) -> str | None:
     """`word` as shell that gives it back, variables of the site included. None if another kind of hole is in it."""
     if any(mark.gap not in ("input", "runtime") for mark in word.holes):
         return None
-    parts = []
+    parts: list[str] = []
     for unknown, group in groupby(zip(word.string, word.marks, strict=True), lambda pair: bool(pair[1].gap)):
         text = "".join(mark.spelling or char for char, mark in group)
         home = "~/" if text.startswith("~/") and not parts else ""
@@ -61,7 +61,7 @@ _FIELDS |= {"job-name": "job_name", "mem": "memory", "mem-per-cpu": "memory_per_
 _OF_THE_STEP = {"label", "unbuffered", "kill-on-bad-exit", "jobid", "wait", "output", "error", "job-name", "?", *COUNTS}
 
 
-def _slurm(draft: _Draft, header: Sequence[Option], launch: Launch | None) -> None:
+def _slurm(draft: _Draft, header: Sequence[Option], step: Sequence[Option]) -> None:
     given = allocation(header)
     if given.gpus and (option := last(header, *GPU_OPTIONS)):
         if option.name == "gres":  # Some sites know only this spelling.
@@ -85,7 +85,7 @@ def _slurm(draft: _Draft, header: Sequence[Option], launch: Launch | None) -> No
             draft.record.skip(option.place, f"--{name}", f"in trainnb this is set by {RESERVED_OPTIONS[name]}")
         elif not name.startswith("container-"):
             draft.add("sbatch_options", {name: value}, option, option.place)
-    for option in launch.srun or () if launch else ():
+    for option in step:
         if option.name not in _OF_THE_STEP and not option.name.startswith("container-"):
             if option.value is not None and (option.string is None or spells_secret(str(option))):
                 draft.record.skip(option.place, f"srun --{option.name}", "its value is unknown or secret")
@@ -145,7 +145,9 @@ def _environment(draft: _Draft, launch: Launch) -> None:
             or (name in VISIBLE and launch.slurm)
         ):
             continue
-        if (
+        if len(value) > 4000:
+            draft.record.skip(at, f"export {name}", "its value is too long for a profile")
+        elif (
             is_secret(name, value.string)
             or spells_secret(value.string)
             or any(mark.gap == "secret" for mark in value.holes)
@@ -174,9 +176,12 @@ def profile_of(launch: Launch | None, header: Sequence[Option], record: Record) 
     """The site that `launch` runs on; without a launch, only what the script's `header` says."""
     draft = _Draft(record)
     if launch is None:
-        _slurm(draft, header, None)
+        _slurm(draft, header, ())
         return Profile.model_validate(draft.values)
-    _slurm(draft, launch.sbatch or launch.srun or (), launch if launch.sbatch else None)
+    # Without a header, srun itself asks for the allocation.
+    asks = [one for one in launch.srun or () if one.name in (*_FIELDS, *COUNTS, "constraint", "exclusive")]
+    rest = [one for one in launch.srun or () if launch.sbatch or one not in asks]
+    _slurm(draft, launch.sbatch or asks, rest)
     _container(draft, launch)
     _environment(draft, launch)
     if launch.binding:

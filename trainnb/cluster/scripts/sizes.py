@@ -79,9 +79,10 @@ def plan_of(settings: Settings, workers: Workers) -> dict[str, Any]:
         settings.record.report(
             finding if finding and finding.level == "error" else None, settings.place("global_batch_size")
         )
+    steady = None if settings.get("_rampup") else total
     for source, path, divisor in [
-        ("_train_samples", "max_steps", total),
-        ("_warmup_samples", "schedule.warmup_steps", total),
+        ("_train_samples", "max_steps", steady),
+        ("_warmup_samples", "schedule.warmup_steps", steady),
         ("_eval_passes", "eval_every", passes),
     ]:
         if (given := settings.get(source)) and (count := settings.count(source)) and divisor:

@@ -69,7 +69,9 @@ def read_header(source: Text, record: Record) -> list[Option]:
     command, nested = None, False
     for match in re.finditer(r"(?m)^([ \t]*)(\S.*)", source.string):
         line = source[slice(*match.span(2))]
-        if not re.match(r"#SBATCH\s", line.string):
+        if other := re.match(r"(#PBS|#BSUB|#\$)\s+-", line.string):
+            record.skip(line.place, other[1], "this line is for another scheduler than Slurm")
+        elif not re.match(r"#SBATCH\s", line.string):
             command = command or (None if line.string.startswith("#") else line.place)
             nested = nested or "<<" in line.string
         elif not nested and (command or match[1]):

@@ -102,7 +102,7 @@ class Record:
     commands: int = 0
 
     def skip(self, at: Mark, text: object, reason: str) -> None:
-        self.unread.append(Unread(at.line, str(text), reason, at.file))
+        self.unread.append(Unread(at.line, "<secret>" if looks_secret(str(text)) else str(text)[:300], reason, at.file))
 
     def report(self, finding: Finding | None, at: Mark) -> None:
         """Keep `finding`, if there is one, with the line in front of its message."""
@@ -143,7 +143,10 @@ class Record:
 
 # %% ../../../nbs/cluster/scripts/state.ipynb #f46b8214
 _CLOCK = re.compile(r"S?RANDOM|\$|BASHPID|EPOCH\w+|(SLURM(_ARRAY)?|PBS|LSB)_JOB_?ID")
-_RUNTIME = re.compile(r"HOME|USER|LOGNAME|HOSTNAME|SHELL|UID|PATH|SECONDS|LINENO|PIPESTATUS|OSTYPE|BASH\w*|[?!_-]")
+_RUNTIME = re.compile(
+    r"HOME|USER|LOGNAME|HOSTNAME|SHELL|UID|PATH|SECONDS|LINENO|PIPESTATUS|OSTYPE|BASH\w*|[?!_-]"
+    r"|SLURM_(PROC|LOCAL|NODE)ID|SLURM_\w*NODELIST|SLURM_JOB_NAME|SLURMD_NODENAME"
+)
 
 
 @dataclass
@@ -156,7 +159,6 @@ class State:
     """`$0`, `$1` and so on."""
     written: dict[str, Text] = field(default_factory=dict)
     options: set[str] = field(default_factory=set)
-    under_slurm: bool = False
 
     def get(self, name: str, at: Mark) -> Variable | None:
         """The variable or positional argument; None if it is an input that nobody gave."""
@@ -169,7 +171,7 @@ class State:
         if name in self.variables:
             return self.variables[name]
         gap: Gap = "clock" if _CLOCK.fullmatch(name) else "runtime"
-        if gap == "clock" or _RUNTIME.fullmatch(name) or (self.under_slurm and name.startswith("SLURM")):
+        if gap == "clock" or _RUNTIME.fullmatch(name):
             return Variable({0: hole(gap, f"${{{name}}}", at)})
         return None
 
@@ -190,4 +192,4 @@ class State:
     def fork(self) -> "State":
         """A copy, for a subshell or for one side of a branch."""
         copies = dict(self.variables), list(self.arguments), dict(self.written), set(self.options)
-        return State(self.record, *copies, self.under_slurm)
+        return State(self.record, *copies)

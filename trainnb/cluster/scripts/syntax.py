@@ -24,7 +24,7 @@ class ScriptError(TrainnbError):
 
 
 SPECIAL = "\\'\"`$"
-PLACEHOLDER = re.compile(r"<[A-Za-z/][\w /.,'-]*[\w/.]>(?=[\s/_;]|$)")
+PLACEHOLDER = re.compile(r"<[A-Za-z/][\w /.,'-]{0,200}[\w/.]>(?=[\s/_;]|$)")
 _FLAT = re.compile(
     r"""\\.?|'[^']*'|\$'(?:\\.|[^\\'])*'|`(?:\\.|[^\\`])*`|\$(?:[A-Za-z_]\w*|[\d@*#?$!-])""", re.S | re.A
 )

@@ -77,10 +77,11 @@ def expand_fields(state: State, word: Text) -> list[Text]:
             ):
                 current += [text[start : match.start()]] if match.start() > start or not match[0].isspace() else []
                 fields += [join(current)] if current else []
-                state.record.spend(word.place, 10 * bool(current))
+                state.record.spend(word.place, 30 * bool(current))
                 current, start = [], match.end()
             if kind == "gap":
                 fields += [join(current)] if current else []
+                state.record.spend(word.place, 30)
                 current = []
             elif kind == "quoted" or start < len(text):
                 current.append(text[start:])

@@ -7,7 +7,7 @@ __all__ = ['VISIBLE', 'Workers', 'hostfile_of', 'count_workers']
 
 # %% ../../../nbs/cluster/scripts/workers.ipynb #a7b84d63
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -67,7 +67,8 @@ def _torchrun(launch: Launch, record: Record) -> _Counts:
 
 
 def _accelerate(launch: Launch, record: Record) -> _Counts:
-    nodes, option = _number(launch, "num-machines", 1), last(launch.options, "num-processes")
+    option = last(launch.options, "num-processes")
+    nodes = _number(launch, "num-machines", 1 if option else None) or allocation(launch.slurm).nodes
     return nodes, _share(option.count, nodes, option, record) if option else _devices(launch)
 
 
@@ -124,7 +125,10 @@ _COUNTERS: dict[str, Callable[[Launch, Record], _Counts]] = {
     "mpirun": _mpirun,
 }
 
-# %% ../../../nbs/cluster/scripts/workers.ipynb #4ceafebd
+# %% ../../../nbs/cluster/scripts/workers.ipynb #6d50d331
+_REMOTE = ("ssh", "pdsh")
+
+
 def _unlaunched(launch: Launch, settings: Settings) -> Workers:
     step, devices, at = allocation(launch.slurm), _devices(launch), launch.command.place
     nodes, tasks = (step.nodes, step.tasks) if launch.srun is not None else (1, 1)
@@ -139,7 +143,7 @@ def _unlaunched(launch: Launch, settings: Settings) -> Workers:
             message = f"newer releases of Lightning refuse {option} without --ntasks-per-node."
             settings.record.report(Finding("note", "processes", message), option.place)
         return Workers(settings.count("_nodes") if settings.get("_nodes") else 1, processes or tasks, given.place)
-    wrapper = launch.program.string.endswith((".sh", ".bash"))
+    wrapper, nodes = not launch.python, None if launch.command.name in _REMOTE else nodes
     if tasks == 1 and (wrapper or settings.must_agree) and (devices or wrapper):
         if devices and devices > 1:
             who = f"{launch.program} is presumed to start" if wrapper else "the Trainer uses what amounts to"
@@ -159,7 +163,7 @@ def _disagreements(workers: Workers, launch: Launch) -> list[tuple[Literal["erro
         result = "so it waits for ever" if nodes > granted else "so the others are idle or train by themselves"
         message = f"{who} is set up for {nodes} node{'s' * (nodes > 1)}, but Slurm gives {granted}, {result}."
         found.append(("error" if nodes > granted else "warning", "nodes", message))
-    elif per_node and launch.srun is None and nodes and nodes > 1 and job.nodes:
+    elif per_node and launch.srun is None and nodes and nodes > 1 and job.nodes and launch.command.name not in _REMOTE:
         found.append(
             ("error", "nodes", f"{who} waits for {nodes} nodes, but without srun it starts on only the first.")
         )
@@ -173,9 +177,19 @@ def _disagreements(workers: Workers, launch: Launch) -> list[tuple[Literal["erro
         found.append(("error" if processes > devices else "warning", "processes", message))
     return found
 
-# %% ../../../nbs/cluster/scripts/workers.ipynb #72f72fd4
-def count_workers(launch: Launch, settings: Settings) -> Workers:
-    """The workers of `launch`. What disagrees is reported."""
+# %% ../../../nbs/cluster/scripts/workers.ipynb #dcc4a115
+def _supplied(workers: Workers, supplied: Mapping[str, int], record: Record) -> Workers:
+    counts = {"nodes": workers.nodes, "processes": workers.processes}
+    for name, number in supplied.items():
+        if counts[name] not in (None, number):
+            message = f"{name}={number} was supplied, but the script has {counts[name]}, which is kept."
+            record.report(Finding("warning", name, message), workers.place)
+        counts[name] = counts[name] or number
+    return Workers(counts["nodes"], counts["processes"], workers.place)
+
+
+def count_workers(launch: Launch, settings: Settings, supplied: Mapping[str, int]) -> Workers:
+    """The workers of `launch`, with the `supplied` counts where it does not say. What disagrees is reported."""
     record = settings.record
     if launch.launcher:
         counts = _COUNTERS[launch.launcher](launch, record)
@@ -184,6 +198,7 @@ def count_workers(launch: Launch, settings: Settings) -> Workers:
         workers = _unlaunched(launch, settings)
     if workers.nodes is None and (launch.srun is not None or launch.launcher):
         workers = replace(workers, nodes=allocation(launch.slurm).nodes)
+    workers = _supplied(workers, supplied, record)
     for level, field, message in _disagreements(workers, launch):
         record.report(Finding(level, field, message), workers.place)
     nodes, total, each = (last(launch.sbatch, name) for name in ("nodes", "ntasks", "ntasks-per-node"))
