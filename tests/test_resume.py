@@ -105,6 +105,13 @@ def test_another_job_or_other_data_is_refused(job, begun, headlines, tmp_path):
         trainnb.train(job(begun, data=moved))
 
 
+def test_editing_config_yaml_does_not_make_it_the_same_job(begun):
+    config = begun / "config.yaml"
+    config.write_text(config.read_text().replace("seed: 42", "seed: 1"))
+    with pytest.raises(trainnb.TrainnbError, match="seed was 42 and is now 1"):
+        trainnb.train(trainnb.change(trainnb.load_job(config), run_dir=begun))
+
+
 def test_a_newer_format_is_refused(job, begun):
     config = begun / "config.yaml"
     config.write_text(config.read_text().replace("format_version: 1", "format_version: 2"))

@@ -86,7 +86,8 @@ class Run:
         """`predictions.jsonl`; empty until the run has finished."""
         import pandas as pd
 
-        return pd.DataFrame([json.loads(line) for line in Follower(self._files.predictions).lines()])
+        lines = Follower(self._files.predictions).lines() if self.summary else []
+        return pd.DataFrame([json.loads(line) for line in lines])
 
     @property
     def checkpoints(self) -> list[Path]:

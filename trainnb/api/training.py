@@ -28,7 +28,13 @@ from ..rundir.checkpoints import Checkpoint
 from ..rundir.environment import describe_environment
 from ..rundir.files import RunDir, to_json, write_json
 from ..rundir.lock import exclusive
-from ..rundir.resume import is_finished, place_checkpoints, require_same_run, rewind_to_checkpoint
+from trainnb.rundir.resume import (
+    identity_record,
+    is_finished,
+    place_checkpoints,
+    require_same_run,
+    rewind_to_checkpoint,
+)
 
 # %% ../../nbs/api/training.ipynb #4318ae78
 def describe_new_length(job: Job, step: int, before: int, now: int) -> str:
@@ -55,7 +61,7 @@ def _begin(run: RunDir, check: Check) -> None:
         run.note(describe_new_length(phases(job)[-1], step - earlier, before - earlier, check.total_steps - earlier))
     dropped = sum((Counter(summary.dropped) for summary in check.data), Counter())
     rows = [summary.rows for summary in check.data]
-    write_json(run.data, {"fingerprints": check.fingerprints, "rows": rows, "dropped": dict(dropped)})
+    write_json(run.data, {**identity_record(job, check.fingerprints), "rows": rows, "dropped": dict(dropped)})
     save_job(job.model_copy(update={"run_dir": None}), run.config)
     if check.deepspeed:
         write_json(run.deepspeed, check.deepspeed)

@@ -44,3 +44,7 @@ def main(arguments: list[str] | None = None) -> None:
             emit({"error": str(error), "field": getattr(error, "field", None)}, "", as_json=True)
         print(error, file=sys.stderr)
         sys.exit(1)
+    except SystemExit as end:
+        if end.code == 2 and "--json" in arguments:  # typer has explained on standard error.
+            emit({"error": "The command line is not valid; see --help.", "field": None}, "", as_json=True)
+        raise

@@ -21,6 +21,7 @@ from typing import IO, Any
 from ..config.errors import TrainnbError
 from ..rundir.checkpoints import remove_litter
 from ..rundir.files import RunDir
+from ..rundir.lock import START_UP_SECONDS
 from ..rundir.metrics import tail
 
 # %% ../../nbs/cluster/supervise.ipynb #a1b8d685
@@ -102,14 +103,12 @@ def _hang(run: RunDir, seconds: float, workers: int) -> dict[str, Any]:
         main = "\n".join(dump.strip().split("\n\n")[-1].splitlines()[1:16]) if found else "  (it did not answer)"
         stacks.setdefault(main, []).append(rank)
     listing = "\n".join(f"Rank {', '.join(map(str, ranks))}:\n{stack}" for stack, ranks in stacks.items())
-    message = (
-        f"The run hung: no progress for {seconds:g} s (hang_timeout_minutes). Stacks, latest call first:\n{listing}"
-    )
+    message = f"The run hung: no progress for {seconds:g} s. Stacks, latest call first:\n{listing}"
     return {"error": message, "reason": "hang"}
 
-# %% ../../nbs/cluster/supervise.ipynb #c20f42ae
+# %% ../../nbs/cluster/supervise.ipynb #42376b38
 @contextmanager
-def _signals_ask_to_stop(run: RunDir) -> Iterator[None]:
+def _signals_ask_to_stop(run: RunDir, processes: list[_Process]) -> Iterator[None]:
     """A second Ctrl-C does not wait for the save."""
     interrupted = False
 
@@ -118,7 +117,12 @@ def _signals_ask_to_stop(run: RunDir) -> Iterator[None]:
         if number == signal.SIGINT and interrupted:
             raise KeyboardInterrupt
         interrupted |= number == signal.SIGINT
-        run.request_stop("interrupted" if number == signal.SIGINT else signal.Signals(number).name)
+        try:
+            run.request_stop("interrupted" if number == signal.SIGINT else signal.Signals(number).name)
+        except OSError:  # The run's disk is full, but the checkpoints' may not be.
+            for process in processes:
+                if process.rank is not None:
+                    process.popen.terminate()
         run.note("Saving and stopping." + " Interrupt again to quit without saving." * (number == signal.SIGINT))
 
     numbers = (
@@ -134,20 +138,20 @@ def _signals_ask_to_stop(run: RunDir) -> Iterator[None]:
 
 def _follow(
     processes: list[_Process], run: RunDir, hang_seconds: float, show: Callable[[dict[str, Any]], None]
-) -> bool:
-    """Wait until the processes have ended, or one has failed. False if they hang."""
+) -> float | None:
+    """Wait until the processes have ended, or one has failed. If they hang, gives the time-out that ran out."""
     last, quiet = None, 0.0
     while True:
         codes = [process.popen.poll() for process in processes]
         if None not in codes or any(codes) or run.errors():
-            return True
+            return None
         status = run.read_status()
         show(status)
         waiting = status.get("activity") == "starting" and 0 not in codes
         # Counted in turns, not by the clock: a laptop that slept did not hang.
-        last, quiet = status.get("updated"), 0 if waiting or status.get("updated") != last else quiet + 0.05
-        if quiet > hang_seconds + 2:
-            return False
+        last, quiet = status.get("updated"), 0 if status.get("updated") != last else quiet + 0.05
+        if quiet > (limit := START_UP_SECONDS if waiting else hang_seconds) + 2:
+            return limit
         time.sleep(0.05)
 
 
@@ -163,11 +167,11 @@ def supervise(
     processes: list[_Process] = []
     failure: dict[str, Any] = {"error": "The run was ended without saving.", "reason": "interrupted"}
     try:
-        with _signals_ask_to_stop(run):
+        with _signals_ask_to_stop(run, processes):
             for command in commands:
                 processes.append(_Process(command, run))
-            if not _follow(processes, run, hang_seconds, show):
-                failure = _hang(run, hang_seconds, workers)
+            if limit := _follow(processes, run, hang_seconds, show):
+                failure = _hang(run, limit, workers)
             elif run.read_status()["state"] == "running":
                 with suppress(subprocess.TimeoutExpired):  # The others end by themselves, and may have more to tell.
                     for process in processes:

@@ -9,6 +9,7 @@ __all__ = ['Interval', 'Job']
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, PositiveInt, SerializeAsAny, field_validator, model_validator
+from pydantic_core import to_jsonable_python
 
 from .errors import suggest
 from .fields import Section, setting
@@ -108,6 +109,12 @@ class Job(Section):
     @classmethod
     def _settings_of_kind(cls, value: Any) -> Any:
         return task_settings(value.get("kind")).model_validate(value) if isinstance(value, dict) else value
+
+    @field_validator("architecture")
+    @classmethod
+    def _as_it_is_saved(cls, value: Any) -> Any:
+        """With keys as text and tuples as lists, so that a job equals itself read back."""
+        return to_jsonable_python(value)
 
     @model_validator(mode="before")
     @classmethod

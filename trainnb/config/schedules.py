@@ -19,7 +19,7 @@ def learning_rate(job: Job, step: int, total: int) -> float:
         rise = math.log(step) / math.log(warmup) if schedule.warmup_shape == "log" else step / warmup
         return schedule.start_rate + (peak - schedule.start_rate) * rise
     decay_from = warmup + schedule.hold_fraction * total
-    if schedule.decay == "none" or step <= decay_from:
+    if schedule.decay == "none" or step <= decay_from or total == 1:  # A lone update is not to be spent at rate 0.
         return peak
     if schedule.decay == "sqrt":
         left = math.sqrt(1 - step / total)

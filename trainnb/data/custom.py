@@ -145,6 +145,8 @@ def inspect(job: Job) -> DataSummary:
     if job.data != task.read_from or not Path(task.code).is_file():
         what = "data has changed" if job.data != task.read_from else f"{task.code} has been deleted"
         raise TrainnbError(f"{what} since {task.name} was attached. Attach it again.", field="task.code")
+    if job.fixed_shapes:
+        raise TrainnbError("fixed_shapes cannot pad your task's batches. Pad them in collate.", field="fixed_shapes")
     chosen = choose_splits(job, task.contents)
     return DataSummary(
         rows={name: one.size(sum(task.contents[source][0] for source in one.sources)) for name, one in chosen.items()},

@@ -79,6 +79,13 @@ class Loop:
         self.recorder, self.timer, self.watchdog = recorder, timer, watchdog
         self.saved_step = progress.step if saved else 0
         self.first_step = progress.step
+        if progress.timed_on != team.size and progress.step < phases[-1].end:
+            progress.timed_on, progress.timed_samples, progress.timed_tokens, progress.timed_seconds = (
+                team.size,
+                0,
+                0,
+                0,
+            )
         self.unread: list[_Update] = []
         self.loss_is_finite = True
         self.validation: Evaluation | None = None
@@ -165,7 +172,7 @@ class Loop:
                     self.engine.backward(loss)
                     self.engine.device.mark_step()
             total += terms.detach()
-            self.watchdog.alive()
+            self.recorder.tick()
         rate = learning_rate(phase.job, step - phase.after, phase.end - phase.after)
         with self.timer.part("optimizer"):
             norm = self.engine.step(rate)

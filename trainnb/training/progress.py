@@ -25,6 +25,8 @@ class Progress:
     scores_before: dict[str, Any] | None = None
     best_scores: list[float] = field(default_factory=list)
     evaluations_since_best: int = 0
+    timed_on: int = 0
+    """The number of workers that the three totals below were measured on."""
     timed_samples: float = 0
     timed_tokens: float = 0
     timed_seconds: float = 0

@@ -71,6 +71,8 @@ def prediction_files(splits: list[str]) -> dict[str, str]:
 # %% ../../nbs/training/results.ipynb #35e8b4d0
 def _write_predictions(run: RunDir, loop: Loop, results: dict[str, Evaluation]) -> None:
     task, trackers = loop.phase.task, loop.recorder.trackers
+    for stale in run.path.glob("predictions*.jsonl"):  # Of this run, before it was lengthened.
+        stale.unlink()
     for split, name in prediction_files(list(results)).items():
         lines = [task.prediction(split, row, record) for row, record in enumerate(results[split].records)]
         write_atomically(run.path / name, map(to_json, lines))

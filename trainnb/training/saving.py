@@ -124,8 +124,11 @@ def first_weights(job: Job, task: Task, checkpoint: Checkpoint | None) -> tuple[
 def take_over(engine: Engine, stored: Stored, note: Callable[[str], None]) -> None:
     """Add the stored buffers to an engine that was built from `stored`, and say what was not there."""
     missing = [name for name, shape in engine.shapes.items() if stored.shapes.get(name) != shape]
-    if 2 * len(missing) > len(engine.shapes):
-        message = f"init_from={engine.job.init_from} holds another model: {missing[0]} and most others do not match."
+    # New weights beside the stored ones make sense only if they are then trained.
+    if 2 * len(missing) > len(engine.shapes) or missing and engine.job.max_steps == 0:
+        message = (
+            f"init_from={engine.job.init_from} holds another model: {len(missing)} tensors such as {missing[0]} differ."
+        )
         raise TrainnbError(message, field="init_from")
     if missing:
         note(f"Warning: init_from has nothing that fits {', '.join(missing)}; they start as they would without it.")

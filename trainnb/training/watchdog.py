@@ -16,7 +16,7 @@ from contextlib import suppress
 from types import FrameType
 
 from ..rundir.files import RunDir, read_json
-from ..rundir.lock import HEARTBEAT_TIMEOUT_SECONDS, ORPHAN_GRACE_SECONDS, process_lives
+from ..rundir.lock import HEARTBEAT_TIMEOUT_SECONDS, ORPHAN_GRACE_SECONDS, START_UP_SECONDS, process_lives
 
 # %% ../../nbs/training/watchdog.ipynb #558a1ae6
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
@@ -36,6 +36,7 @@ class Watchdog:
     def start(self) -> None:
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
+        faulthandler.dump_traceback_later(START_UP_SECONDS)
         threading.Thread(target=self._watch, daemon=True).start()
 
     def begin(self, hang_seconds: float) -> None:
