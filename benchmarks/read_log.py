@@ -48,15 +48,15 @@ def write_log(path: Path, megabytes: int) -> int:
     return step
 
 
-def timed(command: list[str]) -> tuple[str, float, float]:
-    """A command's output, its seconds and its peak memory in MB."""
+def timed(command: list[str]) -> tuple[str, float, float, float]:
+    """A command's output, its wall and CPU seconds, and its peak memory in MB."""
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{command} failed")
-    return output, time.perf_counter() - start, usage.ru_maxrss * 1024 / 10**6
+    return output, time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 10**6
 
 
 def main() -> None:
@@ -69,13 +69,14 @@ def main() -> None:
         steps = write_log(path, arguments.megabytes)
         megabytes = path.stat().st_size / 10**6
         trainnb = str(Path(sys.executable).with_name("trainnb"))
-        report, seconds, memory = timed([trainnb, "throughput", str(path), "--steps", f"1:{steps}", "--json"])
-        mean, awk_seconds, _ = timed(["sh", "-c", AWK.format(shlex.quote(str(path)))])
+        report, seconds, busy, memory = timed([trainnb, "throughput", str(path), "--steps", f"1:{steps}", "--json"])
+        mean, awk_seconds, *_ = timed(["sh", "-c", AWK.format(shlex.quote(str(path)))])
     figures = json.loads(report)
     if figures["steps"] != steps or abs(figures["step_seconds"] - float(mean)) > 1e-8:
         sys.exit(f"trainnb found {figures['steps']} steps of {figures['step_seconds']} s; awk {steps} of {mean} s")
     print(f"{megabytes:.0f} MB, {steps:,} iteration lines")
     print(f"trainnb throughput: {megabytes / seconds:.0f} MB/s, peak memory {memory:.0f} MB, start-up included")
+    print(f"it had a processor for {busy / seconds:.0%} of that time")
     print(f"grep and awk, the mean step time only: {megabytes / awk_seconds:.0f} MB/s")
     print(f"time ratio, trainnb to awk: {seconds / awk_seconds:.1f}")
 

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from io import BufferedIOBase
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +36,7 @@ class Block:
     """Consecutive lines of a log, the first of which is number `first_line`."""
 
     def __init__(self, data: bytes, first_line: int = 1) -> None:
+        data = data.replace("\xa0".encode(), b" ") if b"\xa0" in data else data
         self.data = _COLOUR.sub(b"", data) if b"\x1b" in data else data
         self.first_line = first_line
         self._pieces = self.data.replace(b"\r", b"\n") if b"\r" in self.data else self.data
@@ -67,7 +69,7 @@ class Block:
 
 # %% ../../nbs/analysis/blocks.ipynb #2184430c
 BLOCK_BYTES = 1 << 20
-_OPENERS: dict[bytes, Callable[[BufferedIOBase], BufferedIOBase]] = {
+_OPENERS: dict[bytes, Callable[[BinaryIO], BufferedIOBase]] = {
     b"\x1f\x8b": lambda file: gzip.GzipFile(fileobj=file),
     b"BZh9": bz2.BZ2File,
     b"\xfd7zXZ": lzma.LZMAFile,

@@ -49,7 +49,7 @@ class Failure:
     """The failure of the launch before, if no step was made in between."""
 
     def __str__(self) -> str:
-        where = ", ".join(filter(None, [self.file, self.line and f"line {self.line}"]))
+        where = ", ".join(filter(None, [self.file, f"line {self.line}" if self.line else None]))
         lines = [f"{self.kind} ({where}): {self.text}" if where else f"{self.kind}: {self.text}", ADVICE[self.kind]]
         if self.earlier:
             lines.append(f"An earlier launch had failed too, at line {self.earlier.line}: {self.earlier.text}")

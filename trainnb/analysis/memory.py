@@ -111,6 +111,9 @@ def _state(parts: list[Part], job: Job, workers: int) -> tuple[Memory, Memory]:
 
 # %% ../../nbs/analysis/memory.ipynb #bb9717d2
 _SLACK = 0.1
+"""The share of the activations that the allocator holds unused."""
+_CPU_SCRATCH_BYTES = 2**27
+"""Kernels' code and scratch space. This and DeepSpeed's flat copy were found with `benchmarks/memory_forecast.py`."""
 
 
 def estimate(
@@ -145,7 +148,8 @@ def estimate(
     activations = max(training * micro, evaluation * scored)
     device += Memory(activations=activations, buffers=_SLACK * activations)
     if cpu:
-        return Need(parameters, trained, None, device + host)
+        flat_copy = 4 * trained / plan.workers * bool(plan.zero_stage)
+        return Need(parameters, trained, None, device + host + Memory(buffers=_CPU_SCRATCH_BYTES + flat_copy))
     # Below stage 3 DeepSpeed takes the whole model from the host, in fp32.
     loading = 4 * parameters * (job.zero_stage in (0, 1, 2)) - host.total
     return Need(parameters, trained, device, host + Memory(buffers=max(loading, min(12 * parameters, 2 * _FILE_BYTES))))

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .breakdown import LABELS, Breakdown
-from .curves import draw, notice, panels, validation_scores
+from .curves import draw, notice, panels, scale_times, validation_scores
 from .logs import Log
 from .report import figure as number
 from .speed import Speed
@@ -35,9 +35,7 @@ def _bars(axes: Axes, names: list[str], values: list[float], labels: list[str], 
 
 # %% ../../nbs/analysis/plots.ipynb #d3c4fed7
 def _mark_speed(axes: Axes, seconds: pd.Series, speed: Speed) -> None:
-    measured = seconds.loc[speed.first_step : speed.last_step]
-    top = 1.35 * min(seconds.max(), 3 * measured.max() if len(measured) else np.inf)
-    axes.set_ylim(0, top)
+    scale_times(axes, seconds)
     if speed.median_step_seconds and speed.step_seconds:
         mean, ends = speed.step_seconds, [max(speed.first_step or 0, seconds.index[0]), speed.last_step or 0]
         axes.plot(ends, [mean, mean], "k--", linewidth=1, label=f"mean {number(mean)} s")

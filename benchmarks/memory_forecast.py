@@ -1,0 +1,131 @@
+"""The memory forecast beside the measured peak of real workers on the CPU.
+
+    python benchmarks/memory_forecast.py TNEWS_FOLDER [--cases NAME...]
+
+The peak is a worker's greatest resident memory, less that of a worker with a minute model under the same engine.
+Speech is noise of a fixed length, and every model has random weights: neither changes what memory is needed.
+"""
+
+import argparse
+import json
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import soundfile
+from common import machine, table
+
+import trainnb
+from trainnb.data.hub import model_folder
+
+
+def bert(layers: int, width: int) -> dict:
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 4 * width}
+    return {"model_type": "bert", "vocab_size": 21128, "num_attention_heads": max(1, width // 64), **sizes}
+
+
+def write_speech(folder: Path) -> Path:
+    folder.mkdir(exist_ok=True)
+    noise, lines = np.random.default_rng(0), []
+    for index in range(24):
+        soundfile.write(folder / f"{index}.wav", 0.1 * noise.standard_normal(16_000 * 6), 16_000)
+        lines.append(json.dumps({"audio": f"{index}.wav", "text": f"this is the sound of clip number {index} of many"}))
+    (folder / "train.jsonl").write_text("\n".join(lines))
+    return folder / "train.jsonl"
+
+
+def make_cases(scratch: Path, tnews: Path) -> dict[str, trainnb.Job]:
+    vocabulary = model_folder("google-bert/bert-base-chinese", weights=False) / "vocab.txt"
+    speech = write_speech(scratch / "speech")
+
+    def classify(layers: int, width: int, batch: int, overrides: dict | None = None, **parameters) -> trainnb.Job:
+        folder = scratch / f"bert-{layers}-{width}"
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(bert(layers, width)))
+        (folder / "vocab.txt").write_bytes(vocabulary.read_bytes())
+        job = trainnb.preset("tnews", data=tnews, model=folder / "config.json", max_train_examples=2000)
+        return trainnb.change(job, overrides, global_batch_size=batch, **parameters)
+
+    def pretrain(layers: int, width: int, batch: int, overrides: dict | None = None, **parameters) -> trainnb.Job:
+        changes = {"architecture": bert(layers, width), "task.max_length": 128, "task.vocab_size": None}
+        return trainnb.change(
+            trainnb.preset("bert-tiny"), changes | (overrides or {}), global_batch_size=batch, **parameters
+        )
+
+    recompute = {"activation_checkpointing": True}
+    frozen, offload = {"task.freeze_encoder": True}, {"deepspeed.offload_optimizer": True}
+    return {
+        "baseline": classify(1, 8, 2),
+        "baseline-deepspeed": classify(1, 8, 2, zero_stage=1),
+        "classify-base": classify(12, 768, 16),
+        "classify-batch": classify(4, 384, 384),
+        "classify-bf16": classify(8, 512, 128, precision="bf16"),
+        "classify-zero1": classify(6, 768, 16, zero_stage=1, precision="bf16"),
+        "classify-zero3": classify(6, 768, 16, zero_stage=3, processes=2),
+        "pretrain": pretrain(6, 256, 48),
+        "pretrain-recompute": pretrain(6, 256, 64, recompute),
+        "pretrain-zero2": pretrain(6, 512, 16, zero_stage=2, micro_batch_size=8),
+        "whisper": trainnb.preset(
+            "whisper-tiny", data=speech, global_batch_size=2, overrides={"task.shorten_encoder": False}
+        ),
+        "asr": trainnb.preset("ebranchformer-small", data=speech, global_batch_size=6, processes=1, precision="fp32"),
+        # These played no part in setting the forecast's constants.
+        "whisper-frozen": trainnb.preset(
+            "whisper-tiny", data=speech, global_batch_size=3, precision="bf16", overrides=frozen
+        ),
+        "asr-tiny": trainnb.preset("ebranchformer-tiny", data=speech, global_batch_size=20),
+        "classify-offload": classify(3, 512, 64, offload, zero_stage=2),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tnews", type=Path)
+    parser.add_argument("--cases", nargs="*")
+    parser.add_argument(
+        "--keep", type=Path, help="Keep the runs in this folder; those that are there are not repeated."
+    )
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = arguments.keep or Path(temporary)
+        scratch.mkdir(exist_ok=True)
+        short = {
+            "max_steps": 3,
+            "device": "cpu",
+            "eval_every": 0,
+            "final_evaluation": False,
+            "nodes": 1,
+            "loader_workers": 0,
+        }
+        jobs = {
+            name: trainnb.change(job, {**short, "run_dir": scratch / f"run-{name}"})
+            for name, job in make_cases(scratch, arguments.tnews).items()
+            if name.startswith("baseline") or name in (arguments.cases or [name])
+        }
+        with ThreadPoolExecutor(2) as pool:
+            peaks = dict(
+                zip(
+                    jobs,
+                    pool.map(lambda job: trainnb.train(job).summary["timing"]["peak_host_bytes"], jobs.values()),
+                    strict=True,
+                )
+            )
+        rows = []
+        for name, job in jobs.items():
+            if not name.startswith("baseline"):
+                check = trainnb.check(job)
+                plan, need = check.plan, check.memory.need
+                measured = peaks[name] - peaks["baseline" if plan.zero_stage is None else "baseline-deepspeed"]
+                row = {"case": name, "parameters": f"{need.parameters / 1e6:.0f}M"}
+                row["batch"] = f"{plan.workers} x {plan.accumulation_steps} x {plan.micro_batch_size}"
+                row |= {"stage": job.zero_stage, "precision": job.precision, "forecast, MiB": need.host.total / 2**20}
+                rows.append(
+                    row | {"measured, MiB": measured / 2**20, "error": f"{need.host.total / measured - 1:+.0%}"}
+                )
+    print(machine(), table(rows), sep="\n\n")
+    print(f"\nBaselines: {peaks['baseline'] >> 20} MiB, and {peaks['baseline-deepspeed'] >> 20} MiB with DeepSpeed")
+
+
+if __name__ == "__main__":
+    main()
