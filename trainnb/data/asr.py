@@ -41,7 +41,6 @@ def architecture_of(job: Job) -> Architecture:
                 f"model={job.model!r} is a {values['model_type']} model. This recipe takes the model/ of its own runs."
             )
             raise TrainnbError(message, field="model")
-        values = {key: value for key, value in values.items() if key not in ("vocab_size", "decoding")}
     return read_architecture(values if job.dropout is None else {**values, "dropout": job.dropout})
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..config.ebranchformer import MEL_BINS, MIN_FRAMES
+from ..config.ebranchformer import MEL_BINS, MIN_FRAMES, FeatureNorm
 from ..data.audio import SAMPLE_RATE, Waveform
 
 # %% ../../nbs/models/fbank.ipynb #7c1152c4
@@ -46,10 +46,10 @@ def log_mel(wave: Waveform) -> Tensor:
         energy: Tensor = (spectrum.real.square() + spectrum.imag.square()) @ filters
     return energy.clamp(min=torch.finfo(torch.float32).eps).log()
 
-# %% ../../nbs/models/fbank.ipynb #03ffcede
-def features(wave: Waveform) -> Tensor:
+# %% ../../nbs/models/fbank.ipynb #4c825c72
+def features(wave: Waveform, norm: FeatureNorm = "per_bin") -> Tensor:
     """What the model hears: normalised log-mel features, long enough for its front end."""
-    bins = log_mel(wave)
-    centred = bins - bins.mean(dim=0)
-    normalised = centred / centred.square().mean(dim=0).sqrt().clamp(min=1e-2)
+    bins, over = log_mel(wave), 0 if norm == "per_bin" else (0, 1)
+    centred = bins - bins.mean(dim=over)
+    normalised = centred / centred.square().mean(dim=over).sqrt().clamp(min=1e-2)
     return F.pad(normalised, (0, 0, 0, max(0, MIN_FRAMES - len(bins))))

@@ -1,4 +1,4 @@
-# A 2M-parameter E-Branchformer that learns a small vocabulary on a laptop in minutes.
+# A 1.8M-parameter E-Branchformer that learns a small vocabulary on a laptop in minutes.
 task:
   kind: asr
   vocab_size: 256
@@ -8,6 +8,7 @@ task:
   decoding: {num_beams: 3, ctc_weight: 0.3}
 architecture:
   model_type: ebranchformer
+  feature_norm: together
   hidden_size: 128
   num_attention_heads: 4
   conv_channels: 32

@@ -51,7 +51,7 @@ class SpeechTask(Task):
         self.vocabulary, self.sizes = read_vocabulary(folder / "tokenizer"), prepared.architecture
         self.loss_weights = {"ctc_loss": self.settings.ctc_weight, "attention_loss": 1 - self.settings.ctc_weight}
         self.splits = {
-            name: SpeechExamples(clips, self.vocabulary, self.settings, job.global_batch_size)
+            name: SpeechExamples(clips, self.vocabulary, self.settings, job.global_batch_size, self.sizes.feature_norm)
             for name, clips in prepared.corpus.splits.items()
         }
 
@@ -146,10 +146,13 @@ class Transcriber:
 
     def __init__(self, folder: Path) -> None:
         config = read_object(folder / "config.json")
-        self.decoding, self.vocabulary = config.pop("decoding"), read_vocabulary(folder)
-        size = config.pop("vocab_size")
+        self.sizes, self.decoding, self.vocabulary = (
+            read_architecture(config),
+            config["decoding"],
+            read_vocabulary(folder),
+        )
         with meta_parameters():
-            self.model = speed_up(SpeechModel(read_architecture(config), size)).eval()
+            self.model = speed_up(SpeechModel(self.sizes, config["vocab_size"])).eval()
         fill(self.model, InitialWeights(lambda: self.model, folder, seed=0))
 
     def __call__(
@@ -169,7 +172,7 @@ class Transcriber:
 
     @torch.no_grad()
     def _transcribe(self, waves: Sequence[Waveform], settings: Decoding) -> list[str]:
-        joined, frames = join_clips([features(wave) for wave in waves])
+        joined, frames = join_clips([features(wave, self.sizes.feature_norm) for wave in waves])
         states = self.model.encoder(joined.to(self.model.ctc_head.weight.device), frames)
         speech = Packing([subsampled(length) for length in frames], states.device)
         search = Search(self.model.decoder, states, self.model.ctc_head(states), speech, self.vocabulary)

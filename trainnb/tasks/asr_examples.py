@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..config.ebranchformer import subsampled
+from ..config.ebranchformer import FeatureNorm, subsampled
 from ..config.tasks.asr import Settings
 from ..data.asr import ctc_target, frames_needed
 from ..data.asr_vocabulary import Vocabulary
@@ -50,6 +50,7 @@ class SpeechExamples(Examples):
     vocabulary: Vocabulary
     settings: Settings
     global_batch_size: int
+    feature_norm: FeatureNorm = "per_bin"
 
     def __post_init__(self) -> None:
         self.labelled = self.clips.labelled
@@ -71,9 +72,9 @@ class SpeechExamples(Examples):
 
     def _features(self, row: int, draw: Draw | None) -> Tensor:
         if draw is None:
-            return features(self.clips.audio(row))
+            return features(self.clips.audio(row), self.feature_norm)
         random, speeds, masks = draw.generator(row), self.settings.speeds, self.settings.spec_augment
-        plain = features(self.clips.audio(row, speeds[random.integers(len(speeds))]))
+        plain = features(self.clips.audio(row, speeds[random.integers(len(speeds))]), self.feature_norm)
         return plain if masks.from_step is None or draw.step <= masks.from_step else spec_augment(plain, masks, random)
 
     def batch(self, rows: Rows, draw: Draw | None) -> Batch:
