@@ -94,7 +94,7 @@ def chart(
     *,
     from_zero: bool = False,
     legend: bool = True,
-    size: tuple[int, int] = (285, 160),
+    size: tuple[int, int] = (270, 160),
 ) -> str:
     """The HTML of a chart of `curves` by update; empty if they have no points. The nth curve has the nth colour."""
     thinned = [(name, COLOURS[index % len(COLOURS)], thin(curve)) for index, (name, curve) in enumerate(curves.items())]

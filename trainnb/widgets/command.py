@@ -8,13 +8,13 @@ __all__ = ['parameters_of', 'papermill_command']
 # %% ../../nbs/widgets/command.ipynb #39a4e57a
 import json
 import shlex
-from pathlib import Path
 from typing import Any
 
 from ..config.display import changed, leaves, preset_of, spell
 from ..config.job import Job
 from ..config.presets import PARAMETERS, recipe_file
 from .draft import alternative
+from .view import nearby
 
 # %% ../../nbs/widgets/command.ipynb #65c678e6
 def parameters_of(job: Job) -> dict[str, Any]:
@@ -31,9 +31,7 @@ def parameters_of(job: Job) -> dict[str, Any]:
 # %% ../../nbs/widgets/command.ipynb #26093de7
 def papermill_command(job: Job) -> str:
     """The command that runs `job` through its task's recipe."""
-    recipe = recipe_file(job.task.recipe)
-    recipe = recipe.relative_to(Path.cwd()) if recipe.is_relative_to(Path.cwd()) else recipe
-    lines = [shlex.join(["papermill", str(recipe), "report.ipynb"])]
+    lines = [shlex.join(["papermill", nearby(recipe_file(job.task.recipe)), "report.ipynb"])]
     if preset_of(job) is None:
         return f"# This job has no preset: save it as job.yaml first.\n{lines[0]} -r config job.yaml"
     for name, value in parameters_of(job).items():

@@ -65,7 +65,8 @@ class Form:
         elif is_block(field):
             box = w.Textarea(rows=min(10, text.count("\n") + 2), placeholder="YAML", **shared)
         else:
-            box = w.Text(continuous_update=not marks(field).get("location"), **shared)
+            location = bool(marks(field).get("location"))
+            box = styled(w.Text(continuous_update=not location, **shared), *["location"] * location)
         box.observe(partial(self._typed, path), "value")
         self.boxes[path], self.notes[path] = styled(box, "field"), styled(w.HTML(layout=self._layout), "help")
         return box, self.notes[path]

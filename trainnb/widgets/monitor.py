@@ -23,7 +23,7 @@ from ..rundir.files import RunDir
 from ..rundir.metrics import tail
 from .charts import chart, side_by_side
 from .history import History
-from .view import View, code_html, error_html, plain, sendable, styled
+from .view import View, code_html, error_html, nearby, plain, sendable, styled
 
 # %% ../../nbs/widgets/monitor.ipynb #a0d5896b
 def is_over(status: dict[str, Any]) -> bool:
@@ -101,7 +101,7 @@ class Monitor(View):
         self.log_name.observe(lambda _: self._show_log(), "value")
         self._following = True
         threading.Thread(target=self._follow, daemon=True).start()
-        where = styled(w.HTML(sendable(plain(escape(str(self.run.path))))), "wide", "help")
+        where = styled(w.HTML(sendable(plain(escape(nearby(self.run.path))))), "wide", "help")
         top, bottom = (
             styled(w.HBox(row), "bar") for row in ([self.progress, self.stop_button], [self.log_name, where])
         )
@@ -168,9 +168,9 @@ class Monitor(View):
             if not self._following:
                 self._read()
             if not self._status:
-                return plain(escape(str(self.run.path)))
+                return plain(escape(nearby(self.run.path)))
             logs = "".join(code_html(log_end(self._files.logs / name, 8)) for name in log_names(self._files)[:1])
-            where = plain(escape(str(self.run.path)))
+            where = plain(escape(nearby(self.run.path)))
             return where + progress_html(self._status, self._history) + curves_html(self._history) + logs
 
     def __repr__(self) -> str:

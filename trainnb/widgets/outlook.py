@@ -58,7 +58,7 @@ def _memory_bars(check: Check) -> str:
 
 def plan_html(check: Check) -> str:
     """The findings, the batch arithmetic, the memory forecast and the learning rate."""
-    rate = chart("Learning rate", rate_curves(check), from_zero=True, size=(420, 150))
+    rate = chart("Learning rate", rate_curves(check), from_zero=True, size=(400, 140))
     return findings_html(check.findings) + facts_html(describe(check)) + _memory_bars(check) + side_by_side([rate])
 
 # %% ../../nbs/widgets/outlook.ipynb #cdb30aea
