@@ -1,0 +1,150 @@
+"""BERT pretraining beside transformers' Trainer with BertForPreTraining, on the same shards.
+
+    python benchmarks/pretrain.py [--shards FOLDER]
+
+Without --shards it writes some in NVIDIA's form: 128 tokens and at most 20 masks a row, a tenth of the rows short, ids
+drawn by Zipf's law. Both sides use fp32, dropout 0.1, clipping and fused AdamW, since the Trainer has no LAMB. The
+Trainer gets its rows from memory.
+"""
+
+import argparse
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from statistics import mean
+
+import h5py
+import numpy as np
+from common import isolated, machine, rate, table, updates
+
+SMALL = {"num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024}
+MODELS = {"small": (SMALL, 16, 10), "base": ({"num_hidden_layers": 12}, 8, 5)}
+"""Each model's sizes, its batch, and its updates."""
+VOCABULARY, WARMUP = 30522, 2
+
+
+def write_shard(path, rows=16384, width=128, predictions=20):
+    random = np.random.default_rng(list(path.name.encode()))
+    lengths = np.where(random.random(rows) < 0.1, random.integers(5, width + 1, rows), width)
+    real = np.arange(width) < lengths[:, None]
+    ids = (random.zipf(1.1, (rows, width)) % (VOCABULARY - 1) + 1) * real
+    positions = np.zeros((rows, predictions), np.int32)
+    for row, length in zip(positions, lengths, strict=True):
+        count = min(predictions, max(1, round(0.15 * length)))
+        row[:count] = np.sort(random.permutation(length - 2)[:count] + 1)
+    columns = {
+        "input_ids": ids.astype(np.int32),
+        "input_mask": real.astype(np.int8),
+        "segment_ids": (real & (np.arange(width) > lengths[:, None] // 2)).astype(np.int8),
+        "masked_lm_positions": positions,
+        "masked_lm_ids": (np.take_along_axis(ids, positions, 1) * (positions > 0)).astype(np.int32),
+        "next_sentence_labels": random.integers(0, 2, rows).astype(np.int8),
+    }
+    with h5py.File(path, "w") as file:
+        for name, values in columns.items():
+            file.create_dataset(name, data=values, compression="gzip")
+
+
+def stock_trainer(shards, sizes, batch, steps, folder):
+    import torch
+    from transformers import BertConfig, BertForPreTraining, Trainer, TrainerCallback, TrainingArguments
+
+    with h5py.File(min(shards.glob("*training*"))) as file:
+        data = {name: torch.from_numpy(values[: batch * steps]).long() for name, values in file.items()}
+    labels = torch.full_like(data["input_ids"], -100).scatter(1, data["masked_lm_positions"], data["masked_lm_ids"])
+    labels[:, 0] = -100
+    names = ("input_ids", "attention_mask", "token_type_ids", "next_sentence_label", "labels")
+    columns = [data[name] for name in ("input_ids", "input_mask", "segment_ids", "next_sentence_labels")]
+    rows, ends = [dict(zip(names, row, strict=True)) for row in zip(*columns, labels, strict=True)], []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            ends.append(time.perf_counter())
+
+    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
+    arguments = TrainingArguments(folder, per_device_train_batch_size=batch, max_steps=steps, use_cpu=True, **quiet)
+    model = BertForPreTraining(BertConfig(vocab_size=VOCABULARY, **sizes))
+    Trainer(model, arguments, train_dataset=rows, callbacks=[Clock()]).train()
+    return {"rate": batch * (steps - WARMUP) / (ends[-1] - ends[WARMUP - 1])}
+
+
+def job_for(shards, sizes, **parameters):
+    import trainnb
+
+    changes = {"task.max_length": 128, "optimizer.name": "adamw", "architecture": {"vocab_size": VOCABULARY, **sizes}}
+    fixed = {"learning_rate": 5e-5, "processes": 1, "device": "cpu", "final_evaluation": False}
+    return trainnb.preset("bert-tiny", data=shards, overrides=changes, **fixed, **parameters)
+
+
+def with_trainnb(shards, sizes, batch, steps, folder):
+    import trainnb
+
+    run = trainnb.train(job_for(shards, sizes, global_batch_size=batch, max_steps=steps, run_dir=folder))
+    timed = updates(run.path, warmup=WARMUP)
+    shutil.rmtree(folder)
+    return {"rate": rate(timed), "tokens": rate(timed, "tokens")}
+
+
+def read_epoch(shards, batch=16):
+    """Make every batch of an epoch as a worker does, and give the seconds that one takes."""
+    from trainnb.tasks.pretrain import make_task
+    from trainnb.tasks.task import Draw
+
+    with tempfile.TemporaryDirectory() as folder:
+        rows = make_task(job_for(shards, SMALL), Path(folder)).splits["train"]
+    start = time.perf_counter()
+    for first in range(0, len(rows), batch):
+        rows.batch(rows.order(np.arange(first, min(first + batch, len(rows))), seed=0, epoch=0), Draw(0, 0, 0))
+    return (time.perf_counter() - start) * batch / len(rows)
+
+
+def compare(shards, name, rounds, scratch):
+    results = {stock_trainer: [], with_trainnb: []}
+    for _ in range(rounds):
+        for contender, found in results.items():
+            found.append(isolated(contender, shards, *MODELS[name], str(scratch / "run")))
+            shutil.rmtree(scratch / "run", ignore_errors=True)
+    stock, ours = (mean(result.value["rate"] for result in found) for found in results.values())
+    peaks = [max(result.peak_mb for result in found) for found in results.values()]
+    row = {"Model": name, "Batch": MODELS[name][1], "Trainer, rows/s": stock, "trainnb, rows/s": ours}
+    row |= {"Ratio": ours / stock, "trainnb, tokens/s": mean(one.value["tokens"] for one in results[with_trainnb])}
+    return row | {"Trainer, MB": peaks[0], "trainnb, MB": peaks[1]}
+
+
+def reading(shards, rows_per_second, scratch):
+    """The cost of the data alone, for the shards and for ten times as many."""
+    import trainnb
+
+    (many := scratch / "many").mkdir()
+    for copy in range(10):
+        for shard in shards.glob("*.h*5"):
+            (many / f"{copy}_{shard.name}").symlink_to(shard.absolute())
+    for folder in (shards, many):
+        trainnb.check(job_for(folder, SMALL)).require()
+        result = isolated(read_epoch, folder)
+        cost = {"ms a batch": 1000 * result.value, "% of a step": 100 * result.value * rows_per_second / 16}
+        yield {"Training shards": len(list(folder.glob("*training*"))), **cost, "Peak MB": result.peak_mb}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shards", type=Path, help="a folder with a few *training* shards of width 128")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--rounds", type=int, default=1)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        scratch, shards = Path(name), arguments.shards
+        os.environ["TRAINNB_CACHE"] = str(scratch / "cache")
+        if shards is None:
+            (shards := scratch / "shards").mkdir()
+            for number in range(2):
+                write_shard(shards / f"training_{number}.hdf5")
+        rows = [compare(shards, model, arguments.rounds, scratch) for model in arguments.models]
+        print(machine(), table(rows), sep="\n\n", end="\n\n", flush=True)
+        print(table(list(reading(shards, rows[0]["trainnb, rows/s"], scratch))))
+
+
+if __name__ == "__main__":
+    main()
