@@ -25,7 +25,9 @@ def write_headlines(folder, sizes=(45, 13, 7)):
         for index in range(size):
             label = list(TOPICS)[index % 3]
             text = "".join(rng.choices(TOPICS[label] * 3 + FILLER, k=rng.randint(3, 20)))
-            rows.append({"id": 1000 + index, "sentence": text} if name == "test" else {"sentence": text, "label": label})
+            rows.append(
+                {"id": 1000 + index, "sentence": text} if name == "test" else {"sentence": text, "label": label}
+            )
         (folder / f"{name}.json").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder
 
@@ -39,7 +41,9 @@ def make_tiny_bert(folder, **config):
     # Odd sizes, so that two workers cannot share every tensor evenly.
     sizes = {"hidden_size": 18, "num_attention_heads": 2, "intermediate_size": 33, "num_hidden_layers": 2}
     torch.manual_seed(0)
-    BertModel(BertConfig(vocab_size=len(tokens), **{**sizes, "initializer_range": 0.2, **config})).save_pretrained(folder)
+    BertModel(BertConfig(vocab_size=len(tokens), **{**sizes, "initializer_range": 0.2, **config})).save_pretrained(
+        folder
+    )
     return folder
 
 
@@ -69,7 +73,9 @@ def assert_same_losses(run, reference, tolerance=1e-4):
     for name in ("step", "samples", "tokens", "learning_rate"):
         assert [record[name] for record in ours] == [record[name] for record in theirs]
     assert losses(run) == pytest.approx(losses(reference), abs=tolerance)
-    assert [record["grad_norm"] for record in ours] == pytest.approx([record["grad_norm"] for record in theirs], rel=1e-3)
+    assert [record["grad_norm"] for record in ours] == pytest.approx(
+        [record["grad_norm"] for record in theirs], rel=1e-3
+    )
 
 
 def assert_identical(run, reference):
@@ -149,7 +155,7 @@ def kill_at_step(job, step):
     """Start `job`, and SIGKILL all its processes once it has logged `step`."""
     with Training(job) as training:
         training.until(lambda: last_step(job.run_dir) >= step)
-    assert trainnb.Run(job.run_dir).status["state"] == "failed"
+    assert trainnb.Run(job.run_dir).wait(60)["state"] == "failed"
 
 
 def command(*arguments, **options):

@@ -37,7 +37,7 @@ def test_twenty_kills_change_nothing(layout, tiny_job, tmp_path):
                 kill([rng.choice(workers)])
                 assert "was killed by SIGKILL" in training.end()
         assert not any(map(is_alive, workers))
-        assert trainnb.Run(run_dir).status["state"] == "failed"
+        assert trainnb.Run(run_dir).wait(60)["state"] == "failed"
 
     assert inside_a_save
     run = trainnb.train(job)

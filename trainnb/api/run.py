@@ -168,4 +168,13 @@ def load_model(path: str | os.PathLike[str]) -> Any:
         task_settings(about.get("task"))
     except ValueError as error:
         raise TrainnbError(f"{folder}: {error}") from None
-    return importlib.import_module(f"trainnb.tasks.{about['task']}").load_model(folder)
+    from transformers.utils import logging
+
+    # Its bar is a widget, which a report that is opened later cannot show.
+    had_bar = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        return importlib.import_module(f"trainnb.tasks.{about['task']}").load_model(folder)
+    finally:
+        if had_bar:
+            logging.enable_progress_bar()

@@ -54,7 +54,7 @@ def earlier_runs(after: Earlier) -> tuple[RunDir, ...]:
             raise TrainnbError(
                 f"after={run.path}: that run has {state}, and will not finish by itself. Submit it first."
             )
-    return tuple(run for run in runs if run.read_status()["state"] != "finished")
+    return tuple(run for run in runs if is_active(run) or run.read_status()["state"] != "finished")
 
 # %% ../../nbs/api/submission.ipynb #b663da5f
 def _check(job: Job, site: Profile, after: Sequence[RunDir], *, prepare: bool) -> tuple[Check, set[str]]:
@@ -83,7 +83,7 @@ def make_order(
 ) -> tuple[Order, bool]:
     """The order for a job that has passed its checks, and whether its run has finished already."""
     site = site_of(job)
-    if any(map(looks_secret, (*recipe.sources(), job_yaml(job)))):
+    if any(map(looks_secret, (*recipe.sources(), recipe.text(), job_yaml(job)))):
         raise TrainnbError(
             "The recipe or the job holds a token, which would be copied to the run. Use the environment."
         )

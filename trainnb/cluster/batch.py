@@ -74,7 +74,7 @@ class _Attempts:
     def may_begin(self) -> bool:
         """Wait for the runs that this one comes after."""
         for earlier in map(RunDir, self.terms.get("after", ())):
-            while not self.stop_reason and earlier.read_status()["state"] != "finished" and is_active(earlier):
+            while not self.stop_reason and is_active(earlier):  # Also one that has finished, and is being lengthened.
                 time.sleep(1)
             if not self.stop_reason and earlier.read_status()["state"] != "finished":
                 self.end_as("stopped", reason="cancelled: the run that it waited for did not finish")

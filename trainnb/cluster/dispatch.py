@@ -24,7 +24,7 @@ from .recipe import Recipe
 from .shell import SET_UP
 from .slurm import SlurmError, has_slurm, require_acceptable, sbatch
 from .snapshot import Snapshot, copy_code, own_files, own_roots
-from .ssh import run_on_hosts
+from .ssh import SECRET_NAMES, run_on_hosts
 from .tracking import OWN_RUN, Submission, is_active
 from ..config.atomic import write_atomically
 from ..config.errors import TrainnbError
@@ -38,6 +38,8 @@ from ..rundir.lock import exclusive, machine_id
 # %% ../../nbs/cluster/dispatch.ipynb #1a8f66c7
 def uses_slurm(job: Job, site: Profile) -> bool:
     """Whether `submit` queues this job. Several nodes with no other way to reach them need Slurm."""
+    if site.node_rank is not None and (job.nodes or 1) > 1:
+        raise TrainnbError("The profile has a node_rank, so there is nothing to submit: run the recipe on each node.")
     if site.scheduler != "auto":
         return site.scheduler == "slurm"
     if hostfile_of(site):
@@ -70,7 +72,8 @@ class Order:
     @property
     def env(self) -> dict[str, str]:
         inherited = {name: value for name, value in os.environ.items() if name not in (SET_UP, OWN_RUN)}
-        return inherited | self.site.variables(secret=True)
+        secrets = self.site.variables(secret=True)
+        return inherited | secrets | {SECRET_NAMES: " ".join(secrets)}
 
     def require_machines(self) -> None:
         """Fail now if the job could never start."""

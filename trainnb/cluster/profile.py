@@ -69,6 +69,8 @@ class Container(Section):
     def _consistent(self) -> Self:
         if self.runtime == "pyxis" and self.gpu != "auto":
             raise ValueError("gpu is Apptainer's flag; Pyxis exposes the job's GPUs by itself")
+        if looks_secret(self.image) or spells_secret(" ".join(self.options)):
+            raise ValueError("image or options holds a secret, which would be written to the run; move it to env")
         if dropping := {"--cleanenv", "-e", "--containall", "-C", "--compat"} & set(self.options):
             raise ValueError(f"{dropping.pop()} would drop the variables that tell a worker its rank; remove it")
         return self
@@ -89,6 +91,7 @@ RESERVED_OPTIONS = {
     "nodes": "the job's nodes",
     "ntasks": "the job's processes",
     "ntasks-per-node": "the job's processes",
+    "gpus": "the profile's gpus_per_node",
     "gpus-per-task": "the profile's gpus_per_node",
     "array": "trainnb.sweep",
     "dependency": "submit's `after`",
@@ -200,6 +203,8 @@ def _check_shell(profile: Profile) -> None:
     for number, line in enumerate(profile.setup, 1):
         if spells_secret(line):
             raise ValueError(f"setup line {number} spells out a secret, which would be written to the script; use env")
+    if str(profile.sbatch_options.get("export", "ALL"))[:3].upper() != "ALL" and profile.variables(secret=True):
+        raise ValueError("sbatch_options.export would keep the secrets in env from the job; begin it with ALL")
     for folder in profile.node_local:
         if not folder.startswith("/"):
             raise ValueError(f"node_local: {folder!r} must be an absolute path")

@@ -23,7 +23,7 @@ from ..config.job import Job
 
 # %% ../../nbs/cluster/profiles.ipynb #604e029d
 _FIELDS = [*(f"container.{name}" for name in Container.model_fields), *Profile.model_fields]
-_NEVER_QUOTED = ("env", "setup", "sbatch_options", "srun_options")
+_NEVER_QUOTED = ("env", "setup", "sbatch_options", "srun_options", "container", "container.options", "container.image")
 
 
 def _require_known(values: dict[str, Any]) -> None:
@@ -42,6 +42,8 @@ def make_profile(values: dict[str, Any]) -> Profile:
         site = Profile.model_validate({name: value for name, value in values.items() if value is not None})
     except ValidationError as error:
         raise explain(error, [name for name in _FIELDS if name not in _NEVER_QUOTED]) from None
+    if site.python:
+        site = site.model_copy(update={"python": os.path.expanduser(site.python)})
     if site.hostfile:
         site = site.model_copy(update={"hostfile": os.path.abspath(os.path.expanduser(site.hostfile))})
     if site.container and os.path.exists(image := os.path.expanduser(site.container.image)):
@@ -54,7 +56,7 @@ def make_profile(values: dict[str, Any]) -> Profile:
 def load_profile(path: str | os.PathLike[str]) -> Profile:
     """The profile in a YAML file."""
     try:
-        values = read_yaml(path)
+        values = read_yaml(path, floats=False)  # `CUDA_VERSION: 12.10` is text.
     except TrainnbError as error:
         raise TrainnbError(str(error), field="cluster") from None
     try:

@@ -8,15 +8,22 @@ __all__ = ['holds_token', 'looks_secret', 'is_secret', 'spells_secret']
 # %% ../../nbs/cluster/secrets.ipynb #a7b84d63
 import re
 
-# %% ../../nbs/cluster/secrets.ipynb #c2ec77ce
-_NAME = re.compile(r"(^|[_-])(TOKEN|SECRET|PASSWORD|PASSWD|PASS|APIKEY|KEY|CREDENTIALS?|JWT)([_-]ID)?$", re.IGNORECASE)
+# %% ../../nbs/cluster/secrets.ipynb #b25b203c
+_NAME = re.compile(
+    r"((^|[_-])(PASS|KEY|CREDENTIALS?|JWT|WEBHOOK(_URL)?|CONNECTION_STRING|WANDB_API)|TOKEN|SECRET|PASSWORD|PASSWD|APIKEY)"
+    r"([_-]ID|_\d+)?$",
+    re.IGNORECASE,
+)
 _TOKEN = re.compile(
-    r"\b(hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|AKIA[A-Z0-9]{16}|wandb_v1_\w{20,})"
+    r"\b(hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|sk-[\w-]*[A-Za-z0-9]{20,}|AKIA[A-Z0-9]{16}|wandb_v1_\w{20,})"
     r"|PRIVATE KEY-{5}"
+    # A long literal with a digit in it, given to something called a key: W&B's older keys have no prefix.
+    r"""|(?i:key|token|secret|password)["'\]]*\s*[=:,]\s*["'](?=\w*\d)[A-Za-z0-9]{32,}["']"""
 )
 _PASSWORD_IN_URL = re.compile(r"://[^/\s:@]+:[^/\s@${}]+@")
-_ASSIGNMENT = re.compile(r"""(?:([\w-]+)=|(--[\w-]+)\s+)["']?(?![$`"'-])\S""")
-_LOGIN = re.compile(r"""\bwandb\s+login\s+(--\S+\s+)*["']?\w""")
+_ASSIGNMENT = re.compile(r"""(?:([\w-]+)=|(--[\w-]+)\s+)["']?(?![$`"'/~-])\S""")
+_DEFAULT = re.compile(r"""\$\{(\w+):?[-=]["']?(?![$`"'/~}])\S""")
+_LOGIN = re.compile(r"""\bwandb\s+login\s+(--\S+\s+)*["']?\w|\becho\s+["']?\w[^|]*\|\s*wandb\s+login""")
 
 
 def holds_token(text: str) -> bool:
@@ -36,5 +43,5 @@ def is_secret(name: str, value: str = "") -> bool:
 
 def spells_secret(line: str) -> bool:
     """Whether a line of shell has a secret written out in it. Reading one from a file or a variable is fine."""
-    names = (variable or flag for variable, flag in _ASSIGNMENT.findall(line))
+    names = [variable or flag for variable, flag in _ASSIGNMENT.findall(line)] + _DEFAULT.findall(line)
     return looks_secret(line) or bool(_LOGIN.search(line)) or any(map(is_secret, names))

@@ -57,6 +57,13 @@ class _Loader(yaml.SafeLoader):
         raise yaml.MarkedYAMLError(problem=f"it expands to more than {_MAX_VALUES:,} values")
 
 
+class _NoFloats(_Loader):
+    """Leaves `1.10` as it is written."""
+
+
+_NoFloats.add_constructor("tag:yaml.org,2002:float", _NoFloats.construct_yaml_str)
+
+
 class _Dumper(yaml.SafeDumper):
     """Quotes text that either YAML 1.1 or `_Loader` would take for something else."""
 
@@ -68,11 +75,11 @@ for _name, _pattern in _SCALARS.items():
     for _class in (_Loader, _Dumper):
         _class.add_implicit_resolver(f"tag:yaml.org,2002:{_name}", re.compile(f"(?:{_pattern})$"), None)  # type: ignore[no-untyped-call]
 
-# %% ../../nbs/config/files.ipynb #bd80ebd9
-def parse_yaml(text: str | bytes, source: str) -> Any:
+# %% ../../nbs/config/files.ipynb #7cc54382
+def parse_yaml(text: str | bytes, source: str, *, floats: bool = True) -> Any:
     """The value of a YAML (or JSON) text. `source` names it in messages."""
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _Loader if floats else _NoFloats)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise TrainnbError(f"{source}{line}: {error.problem}.") from None
@@ -82,7 +89,7 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         raise TrainnbError(f"{source} is nested too deeply to be settings.") from None
 
 
-def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_yaml(path: str | os.PathLike[str], *, floats: bool = True) -> dict[str, Any]:
     """The mapping in a YAML file of at most 1 MiB."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
@@ -91,7 +98,7 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise TrainnbError(f"Cannot read {path}: {error.strerror}.") from None
     if len(content) > _MAX_BYTES:
         raise TrainnbError(f"{path} is larger than 1 MiB, too large to be settings.")
-    values = parse_yaml(content, str(path))
+    values = parse_yaml(content, str(path), floats=floats)
     if not isinstance(values, dict):
         raise TrainnbError(f"{path} should hold lines of `name: value`, but {'does not' if values else 'is empty'}.")
     return values
