@@ -71,6 +71,7 @@ COMMON = {
     "deepspeed": Meaning(
         lambda value: {"_deepspeed_config": value} if value else {"_deepspeed": True}, ["_deepspeed_config"]
     ),
+    **each("tensor_model_parallel_size model_parallel_size", to("_tensor_parallel")),
     "global_batch_size": to("global_batch_size"),
     "weight_decay": to("optimizer.weight_decay"),
     "adam_beta1": to("_beta1"),
@@ -129,7 +130,7 @@ def _devices(value: str) -> int | str:
 
 
 _ZERO = {
-    "ddp.*|dp|auto": {},
+    "ddp.*|dp|auto": {"_ddp": True},
     "deepspeed": {"zero_stage": 2},
     **{f"deepspeed_stage_{stage}": {"zero_stage": stage} for stage in (1, 2, 3)},
     "deepspeed_stage_2_offload": {"zero_stage": 2, "deepspeed.offload_optimizer": True},
@@ -169,7 +170,6 @@ _MEGATRON = {
     "lr_warmup_samples": positive("_warmup_samples"),
     "lr_warmup_init": to("schedule.start_rate"),
     "batch_size": to("micro_batch_size"),
-    **each("tensor_model_parallel_size model_parallel_size", to("_tensor_parallel")),
     "pipeline_model_parallel_size": to("_pipeline_parallel"),
     **each("context_parallel_size ds_sequence_parallel_size", to("_context_parallel")),
     "use_distributed_optimizer": on("zero_stage", 1),

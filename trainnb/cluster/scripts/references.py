@@ -136,7 +136,7 @@ def _read_deepspeed(document: Document, settings: Settings, *, own_optimizer: bo
 
 def deepspeed(settings: Settings, launch: Launch, *, own_optimizer: bool) -> None:
     """Read the JSON that a flag, Accelerate or Lightning's variable names."""
-    if (name := launch.command.environment.get("PL_DEEPSPEED_CONFIG_PATH")) and settings.get("zero_stage"):
+    if (name := launch.command.environment.get("PL_DEEPSPEED_CONFIG_PATH")) and not settings.get("_ddp"):
         settings.give(Given("_deepspeed_config", str(name), "PL_DEEPSPEED_CONFIG_PATH", name.place, text=name))
     if document := _named(settings, "_deepspeed_config", launch):
         _read_deepspeed(document, settings, own_optimizer=own_optimizer)
