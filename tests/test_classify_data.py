@@ -229,3 +229,10 @@ def test_a_hub_name_is_loaded_once(make, monkeypatch):
 def test_markup_in_a_preview_stays_text(make):
     html = preview(make({"train.json": [{**row, "sentence": "<b>$1</b>"} for row in TRAIN]}))._repr_html_()
     assert "&lt;b&gt;" in html and "<b>" not in html
+
+
+def test_scoring_with_init_from_takes_the_labels_of_that_run(make, tmp_path):
+    (tmp_path / "run/model").mkdir(parents=True)
+    (tmp_path / "run/model/config.json").write_text(json.dumps({"trainnb_labels": ["c", "b", "a"]}))
+    job = make({"dev.json": [{"sentence": "a", "label": "a"}]}, max_steps=0, init_from=tmp_path / "run")
+    assert list(preview(job).counts) == ["a"] and "Classes: 3" in preview(job).caption

@@ -82,8 +82,8 @@ def _svg(curves: Mapping[str, Numbers], width: int, height: int, from_zero: bool
             band = f"{points(steps, highest)} {points(steps[::-1], lowest[::-1])}"
             parts.append(f'<polygon points="{band}" fill="{colour}" stroke="{colour}" opacity=".25"/>')
         parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.6"/>')
-        for x, y in (point.split(",") for point in line.split() if len(steps) <= 20):
-            parts.append(f'<circle cx="{x}" cy="{y}" r="2.5" fill="{colour}"/>')
+        for left, top in (point.split(",") for point in line.split() if len(steps) <= 20):
+            parts.append(f'<circle cx="{left}" cy="{top}" r="2.5" fill="{colour}"/>')
     frame = f'xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
     return f'<svg {frame} font-family="sans-serif" font-size="11" fill="#888">{"".join(parts)}</svg>'
 

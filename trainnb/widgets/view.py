@@ -40,7 +40,7 @@ _STYLE = """
 .trainnb .trainnb-form .jupyter-widget-Collapse-open > .jupyter-widget-Collapse-header {
     color: var(--jp-ui-inverse-font-color1, white); background: var(--jp-brand-color1, #2f8fdd); }
 .trainnb-form .jupyter-widget-Collapse-contents { order: 1; width: 100%; box-sizing: border-box; padding: 6px 8px; }
-.trainnb-form .jupyter-widget-Collapse-contents { max-height: 530px; border: 1px solid var(--jp-border-color1, #888); }
+.trainnb-form .jupyter-widget-Collapse-contents { max-height: 680px; border: 1px solid var(--jp-border-color1, #888); }
 .trainnb-field { width: auto; margin: 3px 0 0; padding-left: 5px; border-left: 3px solid transparent; }
 .trainnb-field .widget-label { text-align: left; width: 172px; }
 .trainnb-location .widget-label { width: auto; min-width: 52px; }
@@ -54,7 +54,7 @@ _STYLE = """
 .trainnb-help [role=alert] { font-size: 12px; color: var(--jp-error-color1, #e0524d); }
 .trainnb-panel { flex: 1.25 1 440px; min-width: 0; }
 .trainnb-panel .lm-TabBar-tab { flex: 0 1 auto !important; min-width: 0 !important; }
-.trainnb-panel > .widget-tab-contents { padding: 8px; max-height: 615px; box-sizing: border-box; }
+.trainnb-panel > .widget-tab-contents { padding: 8px; max-height: 730px; box-sizing: border-box; }
 .trainnb-log { max-height: 170px; overflow: auto; display: flex; flex-direction: column-reverse; }
 .trainnb-log { background: var(--jp-layout-color2, #8882); padding: 4px 6px; }
 .trainnb-log .widget-html-content { flex: none; }
