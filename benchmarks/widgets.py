@@ -43,9 +43,7 @@ def time_edits(label: str, job: trainnb.Job) -> None:
     opening = milliseconds(lambda: (editor.widget, editor._outlook.done.wait()))
     editor._outputs.append(type("Output", (), {"update": lambda *_, **__: None})())  # So the static form is made too.
     times = [milliseconds(partial(type_batch, editor, job.global_batch_size + 32 * more)) for more in range(1, 8)]
-    print(
-        f"{label:<26} open {opening:5.0f}, edit {statistics.median(times):3.0f}, worst {max(times):3.0f} ms"
-    )
+    print(f"{label:<26} open {opening:5.0f}, edit {statistics.median(times):3.0f}, worst {max(times):3.0f} ms")
 
 
 def log_updates(files: RunDir, steps: range) -> None:

@@ -36,8 +36,8 @@ def thin(curve: Curve, points: int = 150) -> Numbers:
 
 # %% ../../nbs/widgets/charts.ipynb #9094ca1e
 def ticks(low: float, high: float, *, at_least: float = 0) -> list[float]:
-    """Up to five round numbers from `low` to `high`."""
-    rough = max((high - low) / 4.5, at_least)
+    """Two to six round numbers from `low` to `high`."""
+    rough = max((high - low) / 5, at_least)
     unit = 10.0 ** math.floor(math.log10(rough))
     gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
     return [index * gap for index in range(math.ceil(low / gap), math.floor(high / gap + 1e-9) + 1)]

@@ -38,8 +38,8 @@ def find_runs(folder: Path, depth: int = 3) -> Iterator[Path]:
 
 
 def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
-    """The fields that do not have one value in all the jobs that have them."""
-    paths = dict.fromkeys(path for values in settings for path in values if path != "run_dir")
+    """The fields that do not have one value in all the jobs that have them. Each run has its own copy of a profile."""
+    paths = dict.fromkeys(path for values in settings for path in values if path not in ("run_dir", "cluster"))
     return [path for path in paths if len({spell(values[path]) for values in settings if path in values}) > 1]
 
 
