@@ -63,16 +63,19 @@ def rate(steps: Sequence[Mapping[str, Any]], unit: str = "samples") -> float:
     return sum(step[unit] for step in steps) / sum(step["step_seconds"] for step in steps)
 
 
-def product_seconds(shapes: Iterable[tuple[int, int, int]], precision: str = "fp32", repeats: int = 5) -> float:
+def product_seconds(
+    shapes: Iterable[tuple[int, int, int]], precision: str = "fp32", repeats: int = 5, onednn: bool = True
+) -> float:
     """The time of the bare matrix products of linear layers, given as `(rows, inputs, outputs)`, forward and backward.
 
     Each product takes its best time with the faster of MKL and oneDNN, on operands that are in cache and laid out.
+    Without `onednn` it is the kernel that torch itself picks.
     """
     import torch
 
     def best(left: torch.Tensor, right: torch.Tensor) -> float:
         kernels = [torch.nn.functional.linear]
-        if torch.backends.mkldnn.is_available():
+        if onednn and torch.backends.mkldnn.is_available():
             kernels.append(lambda x, weight: torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], ""))
         times = []
         for kernel in kernels * repeats:

@@ -1,7 +1,6 @@
 """trainnb beside the stock transformers Trainer on TNEWS: the same model, data, batch size, precision and cores.
 
     python benchmarks/tnews.py speed DATA     samples a second, peak memory, and the bound that the matrix products set
-    python benchmarks/tnews.py kernel DATA    an fp32 update with oneDNN's matrix products and with MKL's
     python benchmarks/tnews.py memory DATA    memory for the data, at once and ten times the rows
 
 DATA is a folder with TNEWS's train.json and dev.json.
@@ -9,7 +8,6 @@ DATA is a folder with TNEWS's train.json and dev.json.
 
 import argparse
 import json
-import os
 import random
 import shutil
 import tempfile
@@ -113,7 +111,7 @@ def ours(args):
     return {"rate": rate(timed), "tokens": rate(timed, "tokens") / rate(timed), "config": config}
 
 
-def bound(config, tokens, precision):
+def bound(config, tokens, precision, onednn):
     """Samples a second if an update were nothing but its linear layers, the last at one token a sample."""
     width, inner, layers = (config[key] for key in ("hidden_size", "intermediate_size", "num_hidden_layers"))
 
@@ -124,7 +122,7 @@ def bound(config, tokens, precision):
             + [(queries, width, inner), (queries, inner, width)]
         )
 
-    return BATCH / product_seconds(layer(tokens) * (layers - 1) + layer(BATCH), precision)
+    return BATCH / product_seconds(layer(tokens) * (layers - 1) + layer(BATCH), precision, onednn=onednn)
 
 
 def prepared(args):
@@ -136,15 +134,20 @@ def prepared(args):
 def speed(args):
     results = {}
 
-    def measure(name, function, *more):
-        results[name] = result = isolated(function, args, *more)
+    def measure(name, function, *more, env=None):
+        results[name] = result = isolated(function, args, *more, env=env)
         print(f"{name}: {result.value['rate']:.2f} samples/s, {result.peak_mb:,.0f} MB", flush=True)
         return result
 
     isolated(prepared, args)
     tuned = measure("trainnb", ours)
-    limit = isolated(bound, tuned.value["config"], round(tuned.value["tokens"] * BATCH), args.precision).value
-    print(f"Bare matrix products: {limit:.2f} samples/s", flush=True)
+    plain = measure("trainnb, torch's own products", ours, env={"TRAINNB_ONEDNN": "0"})
+    sizes = tuned.value["config"], round(tuned.value["tokens"] * BATCH), args.precision
+    limits = {
+        "Bare products, fastest kernel": isolated(bound, *sizes, True).value,
+        "Bare products, torch's own": isolated(bound, *sizes, False).value,
+    }
+    print(limits, flush=True)
     for mode in TRAINER_MODES:
         measure(f"Trainer, {mode}", stock_trainer, mode)
     real = results["Trainer, dynamic padding"].value["real tokens"]
@@ -153,6 +156,7 @@ def speed(args):
             "": name,
             "Samples/s": result.value["rate"],
             "trainnb's ratio": tuned.value["rate"] / result.value["rate"],
+            "With torch's own products": plain.value["rate"] / result.value["rate"],
             "Target": TRAINER_MODES.get(name.removeprefix("Trainer, "), ""),
             "Peak MB": result.peak_mb,
             "Tokens a sample, timed": result.value["tokens"],
@@ -160,45 +164,13 @@ def speed(args):
         }
         for name, result in results.items()
     ]
-    rows.append(
-        {"": "Bare matrix products", "Samples/s": limit, "trainnb's ratio": tuned.value["rate"] / limit, "Target": 0.75}
-    )
+    for name, limit in limits.items():
+        ratios = {
+            "trainnb's ratio": tuned.value["rate"] / limit,
+            "With torch's own products": plain.value["rate"] / limit,
+        }
+        rows.append({"": name, "Samples/s": limit, **ratios, "Target": 0.75})
     return rows
-
-
-def kernel(args):
-    """Alternate the two libraries on the same batches. One thread's own time is little changed by other programs."""
-    import numpy as np
-    import torch
-
-    import trainnb
-    from trainnb.models.linear import uses_onednn
-    from trainnb.models.weights import fill, meta_parameters
-    from trainnb.tasks.classify import make_task
-    from trainnb.training.cpu import tune_cpu
-
-    tune_cpu()
-    torch.set_num_threads(1)
-    task = make_task(trainnb.preset("tnews", data=str(args.data), model=args.model), args.data)
-    with meta_parameters():
-        model = task.build_model()
-    fill(model, task.initial_weight)
-    train, optimizer = task.splits["train"], torch.optim.AdamW(model.parameters(), 5e-5, fused=True)
-    seconds = {"oneDNN": [], "MKL": []}
-    for step in range(1 + args.steps):
-        batch = train.batch(train.order(np.arange(BATCH) + step * BATCH, seed=SEED, epoch=0), None)
-        for name, times in seconds.items():
-            os.environ["TRAINNB_ONEDNN"] = str(int(name == "oneDNN"))
-            uses_onednn.cache_clear()
-            start = time.thread_time()
-            (task.loss(model, batch.inputs)["loss"] / BATCH).backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            times.append(time.thread_time() - start)
-    return [
-        {"Products by": name, "CPU seconds an update": sum(times[1:]) / args.steps} for name, times in seconds.items()
-    ]
 
 
 def data_memory(folder, model):
@@ -235,12 +207,12 @@ def memory(args):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["speed", "kernel", "memory"])
+    parser.add_argument("what", choices=["speed", "memory"])
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="google-bert/bert-base-chinese")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--steps", type=int, default=10, help="timed updates; fewer when padded to 128")
     parser.add_argument("--warmup", type=int, default=5, help="trainnb's updates before those")
     args = parser.parse_args()
-    report = table({"speed": speed, "kernel": kernel, "memory": memory}[args.what](args))
+    report = table({"speed": speed, "memory": memory}[args.what](args))
     print(f"\n{machine()}; {args.precision}\n\n{report}")

@@ -50,7 +50,7 @@ class _Loader(yaml.SafeLoader):
         pending = [node]
         for _ in range(_MAX_VALUES):
             if not pending:
-                return super().construct_document(node)  # type: ignore[no-untyped-call]
+                return super().construct_document(node)
             current = pending.pop()
             if isinstance(current, yaml.CollectionNode):
                 pending += [item[1] if isinstance(item, tuple) else item for item in current.value]
@@ -61,7 +61,7 @@ class _NoFloats(_Loader):
     """Leaves `1.10` as it is written."""
 
 
-_NoFloats.add_constructor("tag:yaml.org,2002:float", _NoFloats.construct_yaml_str)
+_NoFloats.add_constructor("tag:yaml.org,2002:float", lambda loader, node: node.value)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -73,7 +73,7 @@ class _Dumper(yaml.SafeDumper):
 
 for _name, _pattern in _SCALARS.items():
     for _class in (_Loader, _Dumper):
-        _class.add_implicit_resolver(f"tag:yaml.org,2002:{_name}", re.compile(f"(?:{_pattern})$"), None)  # type: ignore[no-untyped-call]
+        _class.add_implicit_resolver(f"tag:yaml.org,2002:{_name}", re.compile(f"(?:{_pattern})$"), None)
 
 # %% ../../nbs/config/files.ipynb #7cc54382
 def parse_yaml(text: str | bytes, source: str, *, floats: bool = True) -> Any:

@@ -130,12 +130,9 @@ class ZeroEngine(DeepSpeedEngine):
             with self._whole(parameter, writer=None):
                 value = super().read(name).clone()
             return value.float() if value.is_floating_point() else value
-        value = (
-            zero.safe_get_full_optimizer_state(parameter, moment)
-            if moment
-            else zero.safe_get_full_fp32_param(parameter)
-        )
-        return value
+        getter = zero.safe_get_full_optimizer_state if moment else zero.safe_get_full_fp32_param
+        whole: Tensor = getter(parameter, *([moment] if moment else []))
+        return whole
 
     def write(self, name: str, value: Tensor, moment: str | None = None) -> None:
         parameter = self.parameters.get(name)

@@ -237,7 +237,7 @@ class Loop:
         if step == 0:
             self.progress.scores_before = scores
         # Scores of different phases are of different data, so only the last phase's compete.
-        if monitor not in scores or step == 0 or self.phase is not self.phases[-1]:
+        if monitor is None or monitor not in scores or step == 0 or self.phase is not self.phases[-1]:
             return None, False
         return scores[monitor], self.progress.count_score(scores[monitor], self.job)
 

@@ -62,6 +62,6 @@ class Team:
 
 def form_team(rank: int, size: int, backend: str, timeout: timedelta) -> Team:
     """Meet the other workers at `MASTER_ADDR` and `MASTER_PORT`. A lone worker opens no port."""
-    store = dist.HashStore() if size == 1 else None
+    store = dist.HashStore() if size == 1 else None  # type: ignore[attr-defined]
     dist.init_process_group(backend, rank=rank, world_size=size, timeout=timeout, store=store)
     return Team(rank, size, dist.new_group(backend="gloo", timeout=timeout) if size > 1 else None)

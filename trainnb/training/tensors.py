@@ -53,9 +53,9 @@ def write_state(
     """Write the weights, and perhaps the moments, with the other workers. Describes the files that this one wrote."""
     weights = plan_files("model", engine.shapes)
     files: dict[str, tuple[str | None, list[str]]] = {file: (None, names) for file, names in weights.items()}
-    for moment in MOMENTS if moments else ():
-        planned = plan_files(f"optimizer-{moment}", {name: engine.shapes[name] for name in engine.trainable})
-        files |= {file: (moment, names) for file, names in planned.items()}
+    for key in MOMENTS if moments else ():
+        planned = plan_files(f"optimizer-{key}", {name: engine.shapes[name] for name in engine.trainable})
+        files |= {file: (key, names) for file, names in planned.items()}
     written: dict[str, Future[dict[str, Any]]] = {}
     with ThreadPoolExecutor(2) as pool:
         for index, (file, (moment, names)) in enumerate(files.items()):

@@ -57,8 +57,8 @@ def train_in_background(job: Job, started: Callable[[Run], None]) -> None:
             sys.executable,
             "-c",
             f"import sys; from {__name__} import child; child(*sys.argv[1:])",
-            job_file,
-            message,
+            str(job_file),
+            str(message),
         ]
         quiet = subprocess.DEVNULL  # A session of its own: interrupting another cell must not stop the run.
         with subprocess.Popen(
