@@ -210,6 +210,35 @@ def test_lightning_finds_its_json_through_a_variable(read, strategy, stage):
     assert (plan["zero_stage"], plan["global_batch_size"]) == (stage, 6)
 
 
+@pytest.mark.parametrize(
+    "body, expected",
+    [
+        ("python b.py --train_batch_size=64 --gradient_accumulation_steps=8 --max_predictions_per_seq=9", (64, "fp32")),
+        (f"python {TRAINER} $(cat flags.txt)", (8, None)),
+        ("python run_glue.py --do_train --model_name_or_path m $(cat flags.txt)", (None, None)),
+        (f"accelerate launch --config_file absent.yaml --num_processes 2 {TRAINER}", (None, None)),
+        (f"accelerate launch --multi_gpu --gpu_ids 0,1 {TRAINER}", (16, "fp32")),
+        ("python train.py --config a.yaml --batch_size 8", (None, None)),
+        ("python train.py --batch-size 8 --amp --grad_accum 4", (None, None)),
+        ("python train.py fit --data.batch_size 8 --trainer.devices 2 --trainer.max_epochs 1", (16, "fp32")),
+        ("echo nothing", (None, None)),
+    ],
+)
+def test_a_plan_states_only_what_is_known(read, body, expected):
+    plan = read(body).plan
+    assert (plan["global_batch_size"], plan["precision"]) == expected
+
+
+def test_paths_start_where_the_script_changed_to(read):
+    job = read(f"cd /work\npython {TRAINER} --model_name_or_path a/bert --train_file data/train.csv --output_dir o").job
+    assert (job.data, job.model, job.run_dir) == ("/work/data", "a/bert", "/work/o")
+
+
+def test_a_loop_on_one_line_is_shell_without_a_shebang(read):
+    script = f"for rate in 1e-5 2e-5; do python {TRAINER} --learning_rate $rate; done"
+    assert read("", {"train.sh": script}).plan["learning_rate"] == 1e-5
+
+
 def test_supplied_variables_and_arguments(read):
     body = 'torchrun --nproc_per_node ${GPUS:-1} run_glue.py --lr $1 --batch_size "${2:-4}" --epochs 1 "${@:3}"'
     bare = read(body)
@@ -269,7 +298,7 @@ def test_secrets_are_not_copied(read):
         f"""#SBATCH --export=ALL,WANDB_API_KEY=s3cret
 export HF_TOKEN=s3cret OTHER=${{API_KEY:-s3cret}} COPY=$HF_TOKEN HUB={token}
 export https_proxy=http://me:s3cret@proxy:3128
-DB_PASSWORD=s3cret; UNUSED={token}; LINE="--token s3cret"
+DB_PASSWORD=s3cret; UNUSED={token}; K1={"s3cret" * 6}; LINE="--token s3cret"
 wandb login s3cret
 source login.sh --token s3cret
 X=$(curl -H "Authorization: Bearer s3cret")

@@ -50,7 +50,7 @@ COMMON = {
     **each("per_device_train_batch_size per_gpu_train_batch_size micro_batch_size", to("micro_batch_size")),
     **each("train_batchsize train_batch_size batch_size batchsize", to("micro_batch_size", rank=Rank.FALLBACK)),
     **each("per_device_eval_batch_size eval_batch_size valid_batchsize val_batchsize", to("eval_batch_size")),
-    **each("gradient_accumulation_steps accumulate_grad_batches", to("_accumulation")),
+    **each("gradient_accumulation_steps accumulate_grad_batches accum_iter", to("_accumulation")),
     **each("warmup_steps num_warmup_steps", positive("schedule.warmup_steps")),
     **each("warmup_ratio warmup_proportion warmup", _WARMUP),
     **each("max_grad_norm gradient_clip_val clip_grad", _CLIP),
@@ -58,7 +58,7 @@ COMMON = {
     **each("optim optimizer", _OPTIMIZER),
     **each("lr_scheduler_type scheduler_type lr_decay_style", _DECAY),
     **each("min_lr min_learning_rate", to("schedule.end_rate")),
-    **each("precision mixed_precision", _PRECISION),
+    **each("precision mixed_precision dtype", _PRECISION),
     **each("gradient_checkpointing checkpoint_activations", on("activation_checkpointing")),
     **each("dataloader_num_workers dataloader_workers num_workers", to("loader_workers")),
     **each("model_name_or_path pretrained_model_path", text("model")),
@@ -271,8 +271,10 @@ PLAIN = Dialect("plain", "", {}, {})
 
 
 def dialect_of(names: Collection[str]) -> Dialect:
-    """The dialect of a program that is given these flags. One sign is not enough, unless it is the Trainer's batch."""
+    """The dialect of a program that is given these flags. It takes two signs, or one that is unmistakable."""
     signs = {dialect.name: len(set(dialect.signs.split()) & set(names)) for dialect in DIALECTS}
     signs["Trainer"] += "per_device_train_batch_size" in names
+    for name in ("NVIDIA BERT", "Habana BERT"):
+        signs[name] += "max_predictions_per_seq" in names
     best = max(DIALECTS, key=lambda dialect: signs[dialect.name])
     return best if signs[best.name] > 1 else PLAIN

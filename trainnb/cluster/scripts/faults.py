@@ -9,6 +9,7 @@ __all__ = ['unused_variables', 'broken_commands', 'training_faults']
 import re
 from collections.abc import Sequence
 
+from .assignments import quote
 from .launchers import Launch
 from .options import last
 from .reading import Reading, likelihood
@@ -31,8 +32,7 @@ def unused_variables(record: Record) -> None:
         mentioned.update(re.findall(r"\w+", " ".join(expression)))
     for name, (at, value) in record.assigned.items():
         if name not in record.used | mentioned and at.file is None and not _SHELL_VARIABLES.fullmatch(name):
-            said = f"{name}={value}" if value and value.known else name
-            message = f"{said} is set but never used. It is not exported, so no program sees it either."
+            message = f"{quote(name, value)} is set but never used. It is not exported, so no program sees it either."
             record.report(Finding("warning", name, message), at)
 
 

@@ -34,7 +34,7 @@ def split_flags(arguments: Sequence[Text]) -> list[Flag]:
         waiting = bool(flags) and flags[-1].spelled.string.startswith("-") and not flags[-1].values
         match = re.match(r"--?([A-Za-z][\w.-]*)(=|$)", word.string)
         if match := match or (None if waiting else re.match(r"\+{0,2}([A-Za-z][\w.]*)(=)", word.string)):
-            name = re.sub(r"^trainer\.", "", match[1]).replace("-", "_")
+            name = re.sub(r"^(trainer|data|model|optimizer)\.(init_args\.)?", "", match[1]).replace("-", "_")
             flags.append(Flag(word[: match.end(1)], name, [word[match.end() :]] if match[2] else []))
         elif flags and flags[-1].name:
             flags[-1].values.append(word)

@@ -69,7 +69,8 @@ class ImportedScript:
 
 # %% ../../../nbs/cluster/scripts/importing.ipynb #b19235a2
 _SHELL_LINE = re.compile(
-    r"(?m)^[ \t]*(#SBATCH\s|[A-Za-z_]\w*=\S|(\S*/)?(export|source|module|set|cd|echo|srun|sbatch|torchrun|deepspeed|"
+    r"(?m)(^|; ?do |; ?then |&& )[ \t]*(#SBATCH\s|[A-Za-z_]\w*=\S|"
+    r"(\S*/)?(export|source|module|set|cd|echo|srun|sbatch|torchrun|deepspeed|"
     r"accelerate|mpirun|mpiexec|python[\d.]*|bash|sh|singularity|apptainer|"
     r"nohup|uv|conda|pip|wget|curl|git|mkdir|docker)[ \t]+[^=\s])"
 )
@@ -196,7 +197,8 @@ def _import(request: _Request) -> ImportedScript:
         record.report(Finding("note", "task", message), program.end)
     profile = profile_of(readings[0].launch if readings else None, launches.header, record)
     plans = [reading.plan for reading in readings]
-    plans = plans or [plan_of(Settings(record), Workers(allocation(launches.header).nodes, None, Mark(0)))]
+    unknown = dict.fromkeys(plan_of(Settings(record), Workers(None, None, Mark(0))))
+    plans = plans or [unknown | {"nodes": allocation(launches.header).nodes}]
     findings = sorted(dict.fromkeys(record.findings), key=lambda one: (_LEVELS.index(one.level), _line_of(one)))
     unread = sorted(dict.fromkeys(record.unread), key=lambda one: (one.file or "", one.line))
     return ImportedScript(plans[0] | ({"phases": plans} if plans[1:] else {}), (*findings,), (*unread,), job, profile)

@@ -21,7 +21,18 @@ from ...config.errors import Finding, TrainnbError
 from ...config.files import load_preset
 from ...config.job import Job
 
-# %% ../../../nbs/cluster/scripts/jobs.ipynb #c9fa4617
+# %% ../../../nbs/cluster/scripts/jobs.ipynb #900168a9
+def _is_local(given: Given, reading: Reading) -> bool:
+    """Whether a value is a path from the script's folder: not a hub's name, nor a file inside the data's folder."""
+    if given.value.startswith(".") or given.path == "run_dir":
+        return True
+    if given.path.startswith("_file."):
+        return not reading.settings.get("data")
+    if given.path == "data" and not given.label.startswith(("--dataset", "dataset")):
+        return True
+    return os.path.exists(os.path.join(reading.launch.directory, given.value))
+
+
 def _locate(reading: Reading) -> None:
     settings, launch = reading.settings, reading.launch
     for given in list(settings.given.values()):
@@ -29,7 +40,7 @@ def _locate(reading: Reading) -> None:
             path: Any = str(launch.on_host(given.text)) if given.text.known and given.text else given.value
             if launch.on_host(given.text).holes and not path.startswith("~"):
                 path = ...
-            elif (path.startswith(".") or given.path == "run_dir") and HOLE not in launch.directory:
+            elif _is_local(given, reading) and HOLE not in launch.directory:
                 path = path if launch.directory == "." or path[:1] == "~" else os.path.join(launch.directory, path)
             settings.given[given.path] = Given(given.path, path, given.label, given.place, given.rank, given.text)
     for part, usual in {"train": "train", "validation": "dev|validation|valid|val|eval", "test": "test"}.items():

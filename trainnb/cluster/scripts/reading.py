@@ -7,7 +7,7 @@ __all__ = ['likelihood', 'Reading', 'read_launch']
 
 # %% ../../../nbs/cluster/scripts/reading.ipynb #a7b84d63
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +15,13 @@ from . import references
 from .dialects import COMMON, DIALECTS, dialect_of
 from .flags import Flag, read_flags, split_flags
 from .launchers import Launch
-from .meanings import choice, each, no_effect, on, only
+from .meanings import Meaning, choice, each, no_effect, on, only
+from .options import last
 from .settings import Given, Rank, Settings
 from .sizes import plan_of
 from .state import Record
 from .task_flags import TASK_DEFAULTS, TASK_FLAGS, task_of
-from .text import literal
+from .text import Mark, literal
 from .workers import Workers, count_workers
 
 # %% ../../../nbs/cluster/scripts/reading.ipynb #fc39ebef
@@ -104,6 +105,30 @@ def _derive(settings: Settings, record: Record) -> None:
 
 _BETAS = {"_beta1": 0.9, "_beta2": 0.999}
 
+# %% ../../../nbs/cluster/scripts/reading.ipynb #d31deebc
+_HINTS = {"_accumulation": r"accum", "precision": r"(^|_)(amp|dtype|precision|half|fp16|bf16)(_|$)"}
+_DEFAULTED = (*_HINTS, "micro_batch_size", "_worker_batch", "learning_rate", "max_steps")
+
+
+def _doubts(flag: Flag, meaning: Meaning | None) -> Sequence[str]:
+    """The settings that `flag` may decide in a way that was not read."""
+    loose = flag.values[not (meaning and meaning.switch) :] if flag.name else [flag.spelled]
+    if any(mark.gap == "computed" for word in loose if len(word.holes) == len(word) for mark in word.holes):
+        return _DEFAULTED
+    if meaning:
+        return ()
+    named = flag.values if re.fullmatch(r"(config|cfg)(_file|_path)?", flag.name) else [] if flag.name else loose
+    if any(word.string.endswith((".json", ".yaml", ".yml", ".toml", ".py")) for word in named):
+        return _DEFAULTED
+    return [path for path, pattern in _HINTS.items() if re.search(pattern, flag.name)]
+
+
+def _withdraw_defaults(settings: Settings, paths: Sequence[str], cause: str, at: Mark) -> None:
+    for path in paths:
+        given = settings.get(path)
+        if given.rank == Rank.DEFAULT if given else path in _HINTS:
+            settings.give(Given(path, ..., cause, at, Rank.DEFAULT))
+
 # %% ../../../nbs/cluster/scripts/reading.ipynb #a26f5a94
 @dataclass(frozen=True)
 class Reading:
@@ -128,7 +153,12 @@ def read_launch(launch: Launch, record: Record, layout: Mapping[str, int] | None
     for path, value in {**dialect.defaults, **TASK_DEFAULTS.get(kind or "", {})}.items():
         settings.derive(path, value)
     read_flags(_launcher_flags(launch), _LAUNCHER_FLAGS, settings)
-    read_flags(flags, {**COMMON, **dialect.flags, **TASK_FLAGS.get(kind or "", {})}, settings)
+    table = {**COMMON, **dialect.flags, **TASK_FLAGS.get(kind or "", {})}
+    read_flags(flags, table, settings)
+    for flag in flags:
+        _withdraw_defaults(settings, _doubts(flag, table.get(flag.name)), "unread arguments", flag.spelled.place)
+    if launch.launcher == "accelerate" and (unknown := last(launch.options, "?")):
+        _withdraw_defaults(settings, list(_HINTS), "Accelerate's unread options", unknown.place)
     _derive(settings, record)
     references.deepspeed(settings, launch, own_optimizer=dialect.own_optimizer)
     references.model_and_data(settings, launch)

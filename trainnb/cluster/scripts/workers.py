@@ -67,9 +67,10 @@ def _torchrun(launch: Launch, record: Record) -> _Counts:
 
 
 def _accelerate(launch: Launch, record: Record) -> _Counts:
-    option = last(launch.options, "num-processes")
-    nodes = _number(launch, "num-machines", 1 if option else None) or allocation(launch.slurm).nodes
-    return nodes, _share(option.count, nodes, option, record) if option else _devices(launch)
+    option, ids = last(launch.options, "num-processes"), last(launch.options, "gpu-ids")
+    listed = len(ids.string.split(",")) if ids and ids.string and ids.string[0].isdigit() else None
+    nodes = _number(launch, "num-machines", 1 if option or listed else None) or allocation(launch.slurm).nodes
+    return nodes, _share(option.count, nodes, option, record) if option else listed or _devices(launch)
 
 
 def hostfile_of(launch: Launch) -> Text | None:
