@@ -44,7 +44,7 @@ def text_digest(paths: Sequence[Path]) -> str:
         digest = hashlib.sha256()
         for path in paths:
             with open_bytes(path) as file:
-                digest.update(suffix_of(path).encode() + hashlib.file_digest(file, "sha256").digest())  # type: ignore[arg-type]
+                digest.update(suffix_of(path).encode() + hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
         (folder / "digest").write_text(digest.hexdigest()[:32])
 
     return (cached("text-digest", [file_key(path) for path in paths], build) / "digest").read_text()

@@ -9,7 +9,7 @@ __all__ = ['pretraining_config', 'stock_model', 'sum_layer', 'Pretrainer', 'pret
 import copy
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -125,10 +125,8 @@ class Pretrainer(nn.Module):
 
     def _padded(self, ids: Tensor, types: Tensor, attention_mask: Tensor | None) -> Tensor:
         mask = torch.ones_like(ids) if attention_mask is None else attention_mask
-        hidden: Tensor
         if not self.sums:
-            hidden = self.bert(input_ids=ids, token_type_ids=types, attention_mask=mask).last_hidden_state
-            return hidden
+            return cast(Tensor, self.bert(input_ids=ids, token_type_ids=types, attention_mask=mask).last_hidden_state)
         hidden, rows = self.bert.embeddings(input_ids=ids, token_type_ids=types).flatten(0, 1), _PaddedRows(mask)
         state = torch.zeros_like(hidden), hidden
         for layer in self.bert.encoder.layer:
@@ -136,7 +134,7 @@ class Pretrainer(nn.Module):
                 state = checkpoint(sum_layer, layer, state, rows, use_reentrant=False)
             else:
                 state = sum_layer(layer, state, rows)
-        return state[1].view(*ids.shape, -1)
+        return cast(Tensor, state[1]).view(*ids.shape, -1)
 
 # %% ../../nbs/models/pretraining.ipynb #d886e032
 def _from_checkpoint(path: Path, config: Any) -> Callable[[str, tuple[int, ...]], Tensor]:
