@@ -7,6 +7,8 @@ __all__ = ['Cache', 'Whisper']
 
 # %% ../../nbs/models/whisper.ipynb #08ed1d0c
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -67,15 +69,25 @@ def _attend(attention: Any, queries: Tensor, keys: Tensor, values: Tensor, **mas
     mixed = scaled_dot_product_attention(_heads(attention, queries), keys, values, dropout_p=rate, **masking)
     return mixed.transpose(1, 2).flatten(2)
 
-
-def _feed_forward(layer: Any, states: Tensor) -> Tensor:
-    inner = layer.activation_fn(layer.fc1(layer.final_layer_norm(states)))
-    return states + dropout(
-        layer.fc2(dropout(inner, layer.activation_dropout, layer.training)), layer.dropout, layer.training
+# %% ../../nbs/models/whisper.ipynb #68319306
+def _remade(tensor: Tensor, make: Callable[[], Tensor]) -> AbstractContextManager[object]:
+    """Operations inside do not keep `tensor` for their backward pass, but call `make` then."""
+    identity = id(tensor)  # A reference would keep it alive.
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: None if id(saved) == identity else saved, lambda kept: make() if kept is None else kept
     )
 
 
-def _encoder_layer(layer: Any, states: Tensor, clips: _Clips) -> Tensor:
+def _feed_forward(layer: Any, states: Tensor, *, lean: bool = False) -> Tensor:
+    wide = layer.fc1(layer.final_layer_norm(states))
+    active = layer.activation_fn(wide)
+    # `forward` and not the module, whose hooks would show a sharded engine one more pass.
+    with _remade(active, partial(layer.activation_fn.forward, wide.detach())) if lean else nullcontext():
+        narrow = layer.fc2(dropout(active, layer.activation_dropout, layer.training))
+    return states + dropout(narrow, layer.dropout, layer.training)
+
+# %% ../../nbs/models/whisper.ipynb #a6b101fa
+def _encoder_layer(layer: Any, states: Tensor, clips: _Clips, lean: bool) -> Tensor:
     attention, normed = layer.self_attn, layer.self_attn_layer_norm(states)
     parts = attention.q_proj(normed), attention.k_proj(normed), attention.v_proj(normed)
     if clips.mask is None:
@@ -84,7 +96,7 @@ def _encoder_layer(layer: Any, states: Tensor, clips: _Clips) -> Tensor:
     else:
         queries, keys, values = (part.unflatten(1, (attention.num_heads, -1)) for part in parts)
         mixed = clips.packing.attend(queries, keys, values, attention.dropout * layer.training).flatten(1)
-    states = _feed_forward(layer, states + dropout(attention.out_proj(mixed), layer.dropout, layer.training))
+    states = _feed_forward(layer, states + dropout(attention.out_proj(mixed), layer.dropout, layer.training), lean=lean)
     if states.dtype == torch.float16:  # The large checkpoints come close to overflowing here.
         limit = torch.finfo(torch.float16).max - 1000
         return states.clamp(-limit, limit)
@@ -126,7 +138,7 @@ class Whisper(nn.Module):
         self.stock, self.checkpointing = stock, checkpointing
 
     def _run(self, step: Callable[..., Tensor], layer: Any, *inputs: Any) -> Tensor:
-        if self.checkpointing and self.training and layer.fc1.weight.requires_grad:
+        if self.checkpointing and self.training and next(layer.parameters()).requires_grad:
             return torch.as_tensor(checkpoint(step, layer, *inputs, use_reentrant=False))
         return step(layer, *inputs)
 
@@ -136,7 +148,7 @@ class Whisper(nn.Module):
         states = states + encoder.embed_positions(torch.arange(states.shape[1], device=states.device))
         states = dropout(clips.pack(states).contiguous(), encoder.dropout, self.training)
         for layer in encoder.layers:
-            states = self._run(_encoder_layer, layer, states, clips)
+            states = self._run(_encoder_layer, layer, states, clips, not self.checkpointing)
         return encoder.layer_norm(states), clips
 
     def forward(
@@ -154,7 +166,8 @@ class Whisper(nn.Module):
         """
         decoder = self.model.decoder
         if features is not None:
-            features = features.to(self.model.encoder.conv1.weight.dtype)
+            # Not `conv1.weight`: ZeRO-3 takes a mere look at that attribute for a use, and gathers it out of turn.
+            features = features.to(next(self.parameters()).dtype)
         if self.stock and labelled is not None:
             states = self.model(features, decoder_input_ids=tokens, use_cache=False).last_hidden_state
             return torch.index_select(self.proj_out(states).flatten(0, 1), 0, labelled)
