@@ -29,7 +29,7 @@ class Packing:
         """(total, width) to (sequences, longest, width)."""
         if self.ragged:
             packed = packed.new_zeros(self.real.numel(), packed.shape[1]).index_copy_(0, self.index, packed)
-        return packed.unflatten(0, self.real.shape)
+        return torch.unflatten(packed, 0, self.real.shape)
 
     def pack(self, padded: Tensor) -> Tensor:
         flat = padded.flatten(0, 1)
@@ -87,7 +87,7 @@ class Attend(nn.Module):
 
 def split_heads(padded: Tensor, parts: int, heads: int) -> tuple[Tensor, ...]:
     """(batch, length, parts * heads * width) as `parts` tensors for `Attend`."""
-    return padded.unflatten(2, (parts, heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+    return torch.unflatten(padded, 2, (parts, heads, -1)).permute(2, 0, 3, 1, 4).unbind()
 
 # %% ../../nbs/models/speech_layers.ipynb #7da375e0
 def by_key(by_distance: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ class Search:
             self.decoder(tokens.flatten(), text, self.states, self.speech, cache).float().log_softmax(-1)
         )
         log_probs[:, [self.vocabulary.blank, self.vocabulary.start]] = -math.inf
-        return log_probs.unflatten(0, tokens.shape)
+        return torch.unflatten(log_probs, 0, tokens.shape)
 
     def _limits(self, max_length: int | None) -> Tensor:
         """Nobody says 25 tokens a second, so a decoder that gets that far is looping."""

@@ -74,7 +74,8 @@ class SpeechTask(Task):
         speech = Packing([subsampled(length) for length in inputs["frames"]], states.device)
         log_probs = speech.pad(ctc_logits.float().log_softmax(dim=1)).transpose(0, 1)
         targets, lengths = inputs["ctc_labels"], inputs["ctc_lengths"]
-        ctc = F.ctc_loss(log_probs, targets, speech.lengths, lengths, self.vocabulary.blank, "none", zero_infinity=True)
+        sizes = torch.tensor(speech.lengths), torch.tensor(lengths)
+        ctc = F.ctc_loss(log_probs, targets, *sizes, self.vocabulary.blank, "none", zero_infinity=True)
         smoothing = self.settings.label_smoothing
         attention = F.cross_entropy(logits.float(), inputs["labels"], reduction="none", label_smoothing=smoothing)
         return states, ctc_logits, speech, ctc / ctc.new_tensor(lengths), attention
