@@ -51,6 +51,16 @@ CASES = {
     "device memory": (crash("torch.OutOfMemoryError: CUDA out of memory.") + TIMEOUT, ("out_of_memory", 4)),
     "Ascend's memory": (crash("RuntimeError: NPU out of memory. Tried to allocate 2.00 GiB"), ("out_of_memory", 4)),
     "host memory": (LAUNCHER + OOM_KILL, ("out_of_memory", 5)),
+    "chained": (
+        crash("KeyError: 'x'") + "\nDuring handling of the above exception:\n\n" + crash("torch.OutOfMemoryError: x"),
+        ("out_of_memory", 11),
+    ),
+    "NCCL's reason": (
+        crash("a.DistBackendError: x") + "Last error:\nCuda failure 2 'out of memory'\n",
+        ("out_of_memory", 6),
+    ),
+    "nan raised": (crash("ValueError: NaN loss detected"), ("not_finite", 4)),
+    "a printed sample": ("The laptop ran Out of memory\n", None),
     "only the launcher": (LAUNCHER, ("exception", 4)),
     "segmentation fault": ("srun: error: n1: task 0: Segmentation fault\n", ("exception", 1)),
     "nan, then time limit": (steps(6, 20, "nan") + slurm(" DUE TO TIME LIMIT"), ("not_finite", 1)),
@@ -60,7 +70,7 @@ CASES = {
     "output after the traceback": (crash("KeyError: 'x'") + steps(6, 7), ("exception", 4)),
     "requeued": (slurm(" DUE TO TIME LIMIT") + steps(6, 20), None),
     "restarted a moment ago": (crash("KeyError: 'x'") + LAUNCH + steps(6, 6), None),
-    "restarted and failed anew": (crash("KeyError: 'x'") + steps(3, 3) + slurm(), ("cancelled", 6)),
+    "restarted and failed anew": (crash("KeyError: 'x'") + steps(3, 3, "2.4") + slurm(), ("cancelled", 6)),
     "ignored": ("Exception ignored in: <function close>\n" + crash("OSError: closed"), None),
     "warnings": (
         "[W socket.cpp:436] The server socket has failed to bind (errno: 98 - Address already in use).\n"

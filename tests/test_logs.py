@@ -108,7 +108,8 @@ def test_real_mlperf_log(logs):
     path = logs / "srun_labelled_mlperf_bert.log"
     found = re.findall(r"'global_steps': (\d+), 'samples_trained': (\d+).*'timestamp': ([\d.]+)", path.read_text())
     (_, _, start), (steps, samples, end) = [line for line in found if line[0] == "0"][-1], found[-1]
-    report = trainnb.throughput(path)
+    assert trainnb.throughput(path).first_step == 3  # Step 2 takes twice the usual time.
+    report = trainnb.throughput(path, "1:")
     assert (report.format, report.steps, report.failure) == ("mlperf", int(steps), None)
     assert report.samples_per_second == pytest.approx(int(samples) / (float(end) - float(start)))
 
@@ -181,6 +182,7 @@ def each_line(text, form):
         lambda text: each_line(text, "{}\ntime (ms) | forward: 1.0 | backward: 2.0\n"),
         lambda text: text.replace("| loss scale", "| MoE loss: 9.0 | loss scale", 170),
         lambda text: "".join(iteration(step, 9999) for step in range(1, 181)) + text,
+        lambda text: text + megatron(range(1, 121)),
         lambda text: text + iteration(301)[:118],
         lambda text: "\0" * 5000 + text,
         lambda text: text.encode("utf-16"),
@@ -216,7 +218,9 @@ def test_a_line_every_ten_steps(read):
 
 
 def test_what_was_passed_over_is_noted(read):
-    report = read(megatron(range(1, 21)) + megatron(range(11, 31)) + iteration(31)[:118], "25:40", global_batch_size=8)
+    report = read(
+        megatron(range(1, 21)) + megatron(range(11, 31), loss="3") + iteration(31)[:118], "25:40", global_batch_size=8
+    )
     for words in ("damaged line(s) were skipped, from line 41", "go back at line 21", "only partly", "the log says 64"):
         assert words in repr(report)
 
@@ -247,6 +251,61 @@ def test_the_real_trainer(tmp_path, tiny_bert, read):
     entries = "".join(f"{entry}\n" for entry in re.findall(r"\{'loss.*?\}", (tmp_path / "console").read_text()))
     assert list(read(entries, log_every=4).table["step"]) == [4, 8, 12]
     assert "no step numbers" in repr(read(entries))
+
+
+CANCELLED = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 10:00 DUE TO TIME LIMIT ***\n"
+
+
+@pytest.mark.parametrize(("between", "hours"), [("", 10), (CANCELLED, 0.02)])
+def test_time_in_the_queue_is_not_training(read, between, hours):
+    def lines(steps, delay):
+        stamps = ((step, datetime.fromtimestamp(1e9 + step + delay)) for step in steps)
+        return "".join(f"[{stamp}] step={step}, skipped=0, lr=[1e-05]\n" for step, stamp in stamps)
+
+    report = read(lines(range(10, 301, 10), 0) + between + lines(range(310, 601, 10), 3600 * hours))
+    assert (report.step_seconds, report.failure) == (1, None) and "before step 310 spans a restart" in repr(report)
+
+
+@pytest.mark.parametrize(("between", "first"), [("", 41), (CANCELLED, 61)])
+def test_the_steady_state_leaves_out_the_warm_up_of_a_restart(read, between, first):
+    before, after = ("".join(iteration(step, 500) for step in steps) for steps in (range(1, 61), range(first + 1, 99)))
+    text = before + between + iteration(first, 90_000) + after
+    assert read(text).step_seconds == 0.5 and read(text, "1:98").step_seconds > 1
+
+
+def bars(first, last, total):
+    """What the Trainer prints at 2 s a step, with an entry every 50."""
+    text = ""
+    for step in range(first, last + 1):
+        minutes, seconds = divmod(2 * (step - first + 1), 60)
+        bar = f"\r 10%|# | {step}/{total} [{minutes:02}:{seconds:02}<01:00,  2.00s/it]"
+        text += bar + (f"\r  \r{{'loss': '{99 / step:.4g}', 'epoch': '0.1'}}\n{bar}" if step % 50 == 0 else "")
+    return text + "\n"
+
+
+BANNER = "  Total train batch size (w. parallel, distributed & accumulation) = 1,024\n"
+CAUGHT = "Traceback (most recent call last):\n  File\nOSError: upload failed\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "last", "rate"),
+    [
+        ("\r98%|#| 4900/5000 [00:04<00:00, 1000.00it/s]\n" + bars(1, 100, 100), 100, None),
+        (bars(1, 120, 300) + CANCELLED + bars(101, 600, 600), 600, None),
+        (BANNER + bars(1, 300, 300) + BANNER + bars(1, 200, 200), 200, 512),
+        (BANNER + bars(1, 30, 1000), 30, 512),
+        (bars(1, 55, 1000) + CAUGHT + bars(56, 90, 1000), 90, None),
+    ],
+    ids=["another bar first", "resumed for longer", "two trainings", "no entry yet", "an error outlived"],
+)
+def test_the_trainer_s_bar(read, text, last, rate):
+    report = read(text)
+    assert (report.last_step, report.step_seconds, report.samples_per_second, report.failure) == (last, 2, rate, None)
+
+
+def test_lightning_s_other_rows_and_columns(read):
+    report = read("step,train_loss,val_loss,time\n10,3,,0.50\n20,2,,0.51\n30,1,,0.52\n0,,2.5,\n")
+    assert (list(report.table["step"]), report.step_seconds) == ([10, 20, 30], None)
 
 
 def test_mlperf_events_alone(read):

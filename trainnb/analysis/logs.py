@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .blocks import Block, read_blocks
-from .diagnosis import Diagnosis, Failure
+from .diagnosis import LAUNCHES, Diagnosis, Failure
 from .formats.deepspeed import DeepSpeed
 from .formats.megatron import Megatron
 from .formats.metrics import Lightning, Metrics, is_step_table
@@ -54,11 +54,13 @@ def _read_console(blocks: Iterable[Block], log_every: int | None) -> tuple[Readi
     for block in blocks:
         since = 0
         for rank, reader in enumerate(readers):
+            before = len(reader.rows)
             reader.feed(block)
+            since = max(since, reader.survived_line if reader.format else 0)
             if len(reader.rows):
                 del readers[rank + 1 :]
-                lines = reader.rows.last_lines
-                since = max(reader.rows.restart_line, lines[0] if len(lines) == lines.maxlen else 0)
+                if reader.rows.uneven(before):  # A launch makes a slow step, so an even block need not be searched.
+                    reader.rows.launch_lines += [line for line, _, _ in block.marked((*LAUNCHES, b"CANCELLED AT"))]
         diagnosis.survived(since)
         diagnosis.feed(block.since(since))
     for reader in readers:
@@ -114,6 +116,7 @@ def read_file(path: Path, *, log_every: int | None = None) -> Log:
     diverged = reading.rows.diverged_line
     if diverged and (failure is None or diverged < (failure.line or 0)):
         failure = Failure("not_finite", diverged, "The loss is not finite from this line to the end.")
+    reading.rows.mark_launches(reading.facts)
     facts = replace(reading.facts, notes=[*notes, *reading.facts.notes, *_notes(reading)])
     return Log(path, reading.format, reading.rows.columns(), facts, failure)
 

@@ -7,6 +7,7 @@ __all__ = ['Column', 'COLUMNS', 'Facts', 'positive', 'count', 'Rows']
 
 # %% ../../nbs/analysis/rows.ipynb #244dcc1e
 from array import array
+from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass, field
 from math import inf, isfinite, nan
@@ -34,6 +35,8 @@ class Facts:
     step_seconds: float | None = None
     """The log's own figure for the whole run, as is `samples_per_second`."""
     samples_per_second: float | None = None
+    relaunched: list[int] = field(default_factory=list)
+    """The first logged step of each launch after the first."""
     evaluations: list[dict[str, Any]] = field(default_factory=list)
     """In the form of the evaluation lines of `metrics.jsonl`."""
     notes: list[str] = field(default_factory=list)
@@ -60,14 +63,23 @@ class Rows:
         self.step = -1.0
         self.clock = self._samples_seen = self._tokens_seen = nan
         self.last_lines: deque[int] = deque(maxlen=3)
+        self.stamped = False
+        """Whether times come from time stamps."""
         self.restart_line = 0
         """Where the count last went back."""
         self.diverged_line = 0
         """Since where the loss has not been finite."""
         self.not_finite = 0
+        self.launch_lines: list[int] = []
+        """Where a launch ended or another began."""
 
     def __len__(self) -> int:
         return len(self._values) // len(COLUMNS)
+
+    @property
+    def survived_line(self) -> int:
+        """The line of the last restart, or of the third step from the end."""
+        return max(self.restart_line, self.last_lines[0] if len(self.last_lines) == 3 else 0)
 
     def new_launch(self) -> None:
         """The time before the next row is not training."""
@@ -84,12 +96,13 @@ class Rows:
             raise ValueError(f"{step} is not a step")
         gap = step - self.step
         if gap < 0:
-            if clock <= self.clock:
+            if clock <= self.clock or (clock != clock and self._holds(step, seconds, loss)):
                 return  # A rank whose output arrived late.
             self.restart_line = line
+            self.launch_lines.append(line)
         elif gap > 0:
             if seconds != seconds and clock >= self.clock:
-                seconds, updates = (clock - self.clock) / gap, gap
+                seconds, updates, self.stamped = (clock - self.clock) / gap, gap, True
             if samples != samples:
                 samples = (samples_seen - self._samples_seen) / gap
             if tokens != tokens:
@@ -108,6 +121,32 @@ class Rows:
         self._values.fromlist(row)
         self.step, self.clock, self._samples_seen, self._tokens_seen = step, clock, samples_seen, tokens_seen
         self.last_lines.append(line)
+
+    def _holds(self, step: float, seconds: float, loss: float | None) -> bool:
+        width, values = len(COLUMNS), self._values
+        start = width * bisect_left(range(len(self)), step, key=lambda index: values[index * width])
+        row = dict(zip(COLUMNS, values[start : start + width], strict=False))
+        return (row.get("step"), row.get("step_seconds"), row.get("loss")) == (step, seconds, loss)
+
+    def uneven(self, start: int) -> bool:
+        """Whether any time from row `start` on is over twice another, or there are too few to tell."""
+        seconds = np.array(self._values[max(0, start - 1) * len(COLUMNS) + 2 :: len(COLUMNS)])
+        return len(seconds) < 3 or not seconds.max() / 2 < seconds.min()
+
+    def mark_launches(self, facts: Facts) -> None:
+        """Find the first row of each later launch. Time stamps across a restart measure the queue, and are dropped."""
+        step, updates, seconds, *_, lines = np.frombuffer(self._values).reshape(-1, len(COLUMNS)).T
+        first = np.unique(np.searchsorted(lines, self.launch_lines))
+        first = first[(first > 0) & (first < len(step))]
+        facts.relaunched = step[first].astype(int).tolist()
+        stamped = np.flatnonzero((updates > 0) & (seconds > 0) & (seconds < 2**53))
+        if self.stamped and len(stamped):
+            pauses = (seconds[stamped] > 100 * np.median(seconds[stamped])) & (
+                seconds[stamped] * updates[stamped] > 600
+            )
+            if len(dropped := np.union1d(stamped[pauses], np.intersect1d(first, stamped))):
+                seconds[dropped] = nan
+                facts.notes.append(f"The time before step {step[dropped[0]]:.0f} spans a restart, and is not counted.")
 
     def _merge(self, row: list[float], clock: float) -> None:
         values = self._values

@@ -18,6 +18,7 @@ from .rows import Facts, Rows, count
 from ..config.errors import TrainnbError
 from ..rundir.files import RunDir, read_json
 from ..rundir.lock import current_status
+from ..rundir.metrics import Follower
 from ..rundir.usage import oom_kills, read_usage
 
 # %% ../../nbs/analysis/runs.ipynb #8b65cde0
@@ -98,6 +99,7 @@ def read_run(path: Path) -> Log:
     status = run.read_status()
     facts = replace(
         log.facts,
+        relaunched=[attempt["step"] + 1 for attempt in Follower(run.environment).records() if attempt["step"]],
         total_steps=count(status["step"] if status["state"] == "finished" else status.get("total_steps")),
         devices=count(read_json(run.attempt).get("workers") or read_json(run.summary).get("world_size")),
     )

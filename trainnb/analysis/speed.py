@@ -141,6 +141,10 @@ def measure(log: Log, steps: StepRange | None = None) -> Speed:
         return _untimed(log, slice(0), ranged, notes)
     rows = _chosen(log, steps, notes)
     timed = ~np.isnan(log.columns["step_seconds"][rows])
+    cold = np.isin(log.columns["step"][rows], [] if ranged else facts.relaunched) & timed
+    if 0 < cold.sum() < timed.sum():
+        timed &= ~cold
+        notes.append(f"The first logged step after each of {cold.sum()} restart(s) is left out, as warm-up.")
     if not timed.any():
         return _untimed(log, rows, ranged, notes)
 

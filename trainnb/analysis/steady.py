@@ -26,7 +26,8 @@ def warm_up_rows(seconds: Column, *, from_start: bool) -> int:
     half = len(seconds) // 2
     if not half:
         return 0
-    usual = np.append(seconds[:half] <= _limit(seconds[half:], 3, 0.05), True)
+    usual = np.append(seconds[:half] <= _limit(seconds[half:], 3, 0.05), [True] * 3)
+    usual = usual[:-2] & usual[1:-1] & usual[2:]  # One fast step does not end the warm-up.
     usual[0] &= not from_start
     return int(np.argmax(usual))
 

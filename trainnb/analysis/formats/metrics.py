@@ -41,7 +41,7 @@ _NAMES = {
     "validation_loss": r"(val|valid|validation|eval)[_/ ]loss([_ ]epoch)?",
     "learning_rate": r"(train[_/])?(lr|learning[_ ]rate)(-.*)?",
     "grad_norm": r"(train[_/])?grad_norm|grad_2.0_norm_total",
-    "clock": r"(train[_/])?time",
+    "clock": r"train/time",
 }
 
 
@@ -89,6 +89,7 @@ class Lightning(Reading):
         if step is None:
             raise ValueError("the step is missing")
         rate, norm, clock = (number(values, name) for name in ("learning_rate", "grad_norm", "clock"))
-        self.rows.add(line, step, nan, loss=first(values, "loss"), learning_rate=rate, grad_norm=norm, clock=clock)
+        if first(values, "loss", "learning_rate", "grad_norm", "clock") is not None:
+            self.rows.add(line, step, nan, loss=first(values, "loss"), learning_rate=rate, grad_norm=norm, clock=clock)
         if (loss := first(values, "validation_loss")) is not None:
             self.facts.evaluations.append({"step": int(step), "eval": {"loss": loss}})

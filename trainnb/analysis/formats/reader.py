@@ -55,6 +55,11 @@ class Reader(Reading, ABC):
                 self.damaged += 1
                 self.first_damaged = self.first_damaged or line
 
+    @property
+    def survived_line(self) -> int:
+        """The line up to which errors cannot have been fatal."""
+        return self.rows.survived_line
+
     def finish(self) -> None:
         """Told when the file has ended."""
 

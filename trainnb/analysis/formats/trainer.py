@@ -58,37 +58,58 @@ class TrainerState(_Trainer):
 
 # %% ../../../nbs/analysis/formats/trainer.ipynb #f39bdfc9
 _BAR = re.compile(rb"(?:^|: |\]:?) {0,3}\d+%\|[^|]{0,999}\| *(\d+)/(\d+) \[([\d:]+)<[\d:?]+, *([\d.]+|\?)(it/s|s/it)")
+_BATCH = re.compile(rb"Total train batch size[^=]{0,80}= ([\d,]+)")
 _OTHER_BAR = re.compile(rb"[A-Za-z)] [^:]{0,60}: +\d+%\||(?:^| )[A-Z][a-z]+: +\d+%\|")
 
 
 class TrainerConsole(_Trainer, Reader):
     """Printed entries, placed by the progress bar."""
 
-    markers = (b"{'loss': ", b"{'eval_loss': ", b"{'train_runtime': ", b"%|")
+    markers = (b"{'loss': ", b"{'eval_loss': ", b"{'train_runtime': ", b"%|", b"Total train batch size")
 
     def __init__(self, log_every: int | None = None) -> None:
         super().__init__()
-        self._log_every, self._entries, self._bars = log_every, 0, Rows()
-        self._bar_total = 0
+        self._log_every, self._entries = log_every, 0
+        self._bars: dict[int, Rows] = {}
+        """By their totals, as is how long each has run."""
+        self._elapsed: dict[int, float] = {}
+        self._followed = 0
+        """The total of the bar that was drawn after the latest entry."""
         self._waiting: tuple[int, dict[str, str], float] | None = None
         self._counted, self._parted = Rows(), False
 
+    @property
+    def _total(self) -> int:
+        """That of the training bar. Until an entry has shown which it is, it is the one that has run longest."""
+        return (not self._parted and self._followed) or max(self._elapsed, key=self._elapsed.__getitem__, default=0)
+
+    @property
+    def _bar(self) -> Rows:
+        return self._bars.get(self._total) or Rows()
+
+    @property
+    def survived_line(self) -> int:
+        return max(self.rows.survived_line, self._bar.survived_line)
+
     def read(self, line: int, text: bytes) -> None:
+        if batch := _BATCH.search(text):  # A training begins.
+            self.format, self.facts.global_batch_size = "trainer_console", count(batch[1].replace(b",", b""))
+            self._bars, self._elapsed, self._followed, self._waiting = {}, {}, 0, None
+            self.rows.new_launch()
         before, brace, entry = text.partition(b"{'")
-        if (bar := _BAR.search(before)) and not _OTHER_BAR.search(before):
+        if (bar := _BAR.search(before)) and bar[4] != b"?" and not _OTHER_BAR.search(before):
             self._read_bar(line, bar)
-        if not (brace + entry).startswith(self.markers[:3]):
-            return
-        values, clock = printed_dict(brace + entry), time_stamp(before)
-        if "epoch" not in values and "learning_rate" not in values and "train_runtime" not in values:
-            return
-        self.format = "trainer_console"
+        if (brace + entry).startswith(self.markers[:3]):
+            values = printed_dict(brace + entry)
+            if values.keys() & {"epoch", "learning_rate", "train_runtime"}:
+                self.format = "trainer_console"
+                self._read_entry(line, values, time_stamp(before))
+
+    def _read_entry(self, line: int, values: dict[str, str], clock: float) -> None:
         step = first(values, "global_step", "step")
         if "loss" not in values:
-            if "train_runtime" in values or self._bar_total or self._log_every or step:
-                self._entry(
-                    line, step or max(self._bars.step, 0 if "train_runtime" in values else self.rows.step), values
-                )
+            if "train_runtime" in values or self._bars or step:
+                self._entry(line, step or max(self._bar.step, 0), values)
         elif step is not None:
             self._entry(line, step, values, clock=clock)
         elif self._waiting is None or self._waiting[1] != values:
@@ -105,30 +126,34 @@ class TrainerConsole(_Trainer, Reader):
 
     def _read_bar(self, line: int, bar: re.Match[bytes]) -> None:
         step, total = int(bar[1]), int(bar[2])
-        if total != self._bar_total:
-            if self._entries > (self._waiting is not None) or 0 < self._bars.step < self._bar_total:
-                return  # An evaluation's bar, inside that of training.
-            self._bar_total, self._bars = total, Rows()
-        if bar[4] == b"?" or (step < self._bars.step and not self._waiting and self._bars.step == total):
-            return
         elapsed = float(sum(int(part) * 60**power for power, part in enumerate(reversed(bar[3].split(b":")))))
         seconds = 1 / float(bar[4]) if bar[5] == b"it/s" else float(bar[4])
-        self._bars.add(line, step, seconds)
+        self._bars.setdefault(total, Rows()).add(line, step, seconds)
+        self._elapsed[total] = elapsed
         if self._waiting:
-            (line, values, _), self._waiting = self._waiting, None
+            (line, values, _), self._waiting, self._followed = self._waiting, None, total
+            if elapsed < self.rows.clock or step < self.rows.step:
+                self.rows.new_launch()
             self._entry(line, step, values, nan if elapsed - self.rows.clock >= 20 else seconds, elapsed)
 
     def finish(self) -> None:
-        self.facts.total_steps = count(self._bar_total)
-        if not self._entries:
+        bar, self.facts.total_steps = self._bar, count(self._total)
+        if self.format is None:
             return
-        if len(self._bars) and not self._parted:
-            if self._waiting:
-                self._entry(self._waiting[0], self._bars.step, self._waiting[1])
-        elif len(self._bars):
-            self.rows = self._bars
+        if not len(bar):
+            if self._entries:
+                self.rows = self._counted
+                if not self._log_every:
+                    self.facts.notes.append("The log has no step numbers; its entries are counted. Give log_every.")
+        elif self._parted:
+            self.rows = bar
             self.facts.notes.append("The losses were printed apart from the progress bar, so only the bar was read.")
         else:
-            self.rows = self._counted
-            if not self._log_every:
-                self.facts.notes.append("The log has no step numbers; its entries are counted. Give log_every.")
+            drawn = bar.columns()
+            for line, step, seconds in zip(
+                *(drawn[name].tolist() for name in ("line", "step", "step_seconds")), strict=True
+            ):
+                if step > self.rows.step:  # The bar has gone on since the last entry.
+                    self.rows.add(int(line), step, seconds, updates=step - self.rows.step if len(self.rows) else 1)
+            if self._waiting:
+                self._entry(self._waiting[0], bar.step, self._waiting[1])
