@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -126,8 +127,12 @@ class Training:
         assert self.process.poll() is None or condition(), self.log.read_text()
 
     def workers(self):
-        found = [child for child in self.process.children() if "trainnb.training.worker" in child.cmdline()]
-        return sorted(found, key=lambda worker: int(worker.environ()["RANK"]))
+        found = {}
+        for child in self.process.children():
+            with suppress(psutil.Error, KeyError):  # It is just starting, or is another child that has ended.
+                if "trainnb.training.worker" in child.cmdline():
+                    found[int(child.environ()["RANK"])] = child
+        return [found[rank] for rank in sorted(found)]
 
     def end(self):
         """Wait for it, and give what it printed."""

@@ -41,7 +41,9 @@ def test_two_workers_agree_with_one(layout, job, reference, tmp_path):
     assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-4)
     assert (ours["examples"], ours["confusion"]) == (13, theirs["confusion"])
     predictions = [read_lines(one.path / "predictions.jsonl") for one in (run, reference)]
-    assert [(row["id"], row["label"]) for row in predictions[0]] == [(row["id"], row["label"]) for row in predictions[1]]
+    assert [(row["id"], row["label"]) for row in predictions[0]] == [
+        (row["id"], row["label"]) for row in predictions[1]
+    ]
     assert [row["id"] for row in predictions[0]] == list(range(1000, 1007))
 
 

@@ -96,7 +96,7 @@ def test_the_first_real_error_is_shown_with_its_rank(tiny_job, tmp_path, monkeyp
         trainnb.train(tiny_job(tmp_path / "run", processes=2))
     status = trainnb.Run(tmp_path / "run").status
     assert (status["state"], status["rank"]) == ("failed", 1)
-    assert not [child for child in psutil.Process().children() if str(tmp_path / "run") in child.cmdline()]
+    assert not [one for one in psutil.process_iter(["cmdline"]) if str(tmp_path / "run") in (one.info["cmdline"] or ())]
 
 
 def test_a_hang_ends_with_the_stacks(tiny_job, tmp_path):
