@@ -93,7 +93,7 @@ def read_wordpiece(path: Path, *, lowercase: bool = True) -> WordPiece:
         fields = _from_json(path)
     else:
         with open_text(path) as file:
-            fields = {"tokens": tuple(line.strip(" \t") for line in file.read().rstrip("\n").split("\n"))}
+            fields = {"tokens": tuple(line.strip(" \t") for line in file.read().rstrip(" \t\n").split("\n"))}
     if (config := path.with_name("tokenizer_config.json")).is_file():
         fields.update({name: value for name, value in read_object(config).items() if name in _OPTIONS})
     vocabulary = WordPiece(**{"do_lower_case": lowercase, **fields})
