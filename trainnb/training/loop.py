@@ -229,7 +229,7 @@ class Loop:
         step, monitor = self.progress.step, self.job.checkpoints.monitor
         self.validation = self.evaluate("validation", step)
         scores = scalars(self.validation.scores or {})
-        for name in {"loss", monitor} & scores.keys():
+        for name in {"loss", monitor or "loss"} & scores.keys():
             if not math.isfinite(scores[name]):
                 raise _not_finite(f"The validation {name}", step)
         self.progress.evaluated_step = step
