@@ -120,7 +120,7 @@ def test_any_set_of_positions_can_be_read(lengths, share):
 def test_the_last_layer_computes_one_token_a_row():
     ours, seen = PackedClassifier(classifier(tiny("bert"))), []
     for layer in ours.bert.encoder.layer:
-        layer.intermediate.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
+        layer.intermediate.dense.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
     ours(**tokens(LENGTHS), lengths=LENGTHS)
     assert seen == [LENGTHS.sum(), len(LENGTHS)]
 

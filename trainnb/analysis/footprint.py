@@ -64,8 +64,11 @@ def _bert(job: Job, config: Mapping[str, Any], length: float | None, cpu: bool) 
     spelled_out = cpu and _drops(job, config, "attention_probs_dropout_prob", 0.1)
     scores = config.get("num_attention_heads", 12) * tokens * spelled_out
 
+    packed = job.fast_path and not job.fixed_shapes and family in _BERTS
+    lean = cpu and packed and not job.activation_checkpointing  # The activation is remade, not kept.
+
     def layer(count: int, read: float) -> Part:
-        kept = 3 * width * tokens + ((6 - spelled_out) * width + 2 * inner) * read
+        kept = 3 * width * tokens + ((6 - spelled_out) * width + (2 - lean) * inner) * read
         size = _attention(width) + _feed_forward(width, inner)
         return Part(size, kept, masks * read, scores * read, boundary=width * tokens, count=count)
 
@@ -75,7 +78,6 @@ def _bert(job: Job, config: Mapping[str, Any], length: float | None, cpu: bool) 
         pairs = task["next_sentence"] * (_linear(width, width) + _linear(width, 2))
         head = Part(_linear(width, width) + 2 * width + vocabulary + pairs, 4 * width * read, logits=vocabulary * read)
     table = vocabulary + config.get("max_position_embeddings", 512) + config.get("type_vocab_size", 2)
-    packed = job.fast_path and not job.fixed_shapes and family in _BERTS
     embeddings = Part((table + 2) * width, width * tokens, masks / 2 * tokens)
     return [
         embeddings,

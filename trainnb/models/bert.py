@@ -8,6 +8,8 @@ __all__ = ['State', 'has_fast_path', 'self_attention', 'post_norm_layer', 'pre_n
 
 # %% ../../nbs/models/bert.ipynb #ba1d0afb
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from ..data.order import Rows
 from .bert_attention import Packing
 from .linear import speed_up
+from .remade import remade
 
 # %% ../../nbs/models/bert.ipynb #be2c1be2
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert")
@@ -38,19 +41,26 @@ def self_attention(module: Any, hidden: Tensor, packing: Packing) -> Tensor:
     return packing.attend(query, key, value, module.dropout.p if module.training else 0.0).flatten(1)
 
 
+def _feed_forward(layer: Any, hidden: Tensor, residual: Tensor, packing: Packing) -> Tensor:
+    wide, activation = layer.intermediate.dense(hidden), layer.intermediate.intermediate_act_fn
+    active = activation(wide)
+    # `forward` and not the module, whose hooks would show a sharded engine one more pass.
+    with remade(active, partial(activation.forward, wide.detach())) if packing.lean else nullcontext():
+        output: Tensor = layer.output(active, residual)
+    return output
+
+
 def post_norm_layer(layer: Any, hidden: Tensor, packing: Packing) -> Tensor:
     """A `BertLayer`."""
     hidden = layer.attention.output(self_attention(layer.attention.self, hidden, packing), packing.select(hidden))
-    output: Tensor = layer.output(layer.intermediate(hidden), hidden)
-    return output
+    return _feed_forward(layer, hidden, hidden, packing)
 
 
 def pre_norm_layer(layer: Any, hidden: Tensor, packing: Packing) -> Tensor:
     """A `MegatronBertLayer`."""
     context = self_attention(layer.attention.self, layer.attention.ln(hidden), packing)
     hidden = layer.attention.output(context, packing.select(hidden))
-    output: Tensor = layer.output(layer.intermediate(layer.ln(hidden)), hidden)
-    return output
+    return _feed_forward(layer, layer.ln(hidden), hidden, packing)
 
 # %% ../../nbs/models/bert.ipynb #ccb06842
 def first_tokens(lengths: Rows) -> Rows:
@@ -91,7 +101,8 @@ def run_layers(
 ) -> State:
     """Apply `layer` with each of the encoder's modules in turn."""
     modules = body.encoder.layer
-    packings = [Packing(lengths, device)] * (len(modules) - 1) + [Packing(lengths, device, read)]
+    lean = device.type == "cpu" and not checkpointing
+    packings = [Packing(lengths, device, lean=lean)] * (len(modules) - 1) + [Packing(lengths, device, read, lean=lean)]
     for module, packing in zip(modules, packings, strict=True):
         if checkpointing and torch.is_grad_enabled():
             state = checkpoint(layer, module, state, packing, use_reentrant=False)

@@ -107,7 +107,9 @@ def _attend_varlen(
 class Packing:
     """Sequences of these `lengths`, end to end. `read` lists the tokens that need an output, in rising order."""
 
-    def __init__(self, lengths: Rows, device: torch.device, read: Rows | None = None) -> None:
+    def __init__(self, lengths: Rows, device: torch.device, read: Rows | None = None, *, lean: bool = False) -> None:
+        self.lean = lean
+        """Whether layers remake their activation in the backward pass."""
         self._device = device
         self._keys = self._queries = np.asarray(lengths, dtype=np.int64)
         self._layouts: dict[int, tuple[_Padded, _Padded]] = {}

@@ -7,7 +7,7 @@ __all__ = ['Cache', 'Whisper']
 
 # %% ../../nbs/models/whisper.ipynb #08ed1d0c
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from transformers import WhisperForConditionalGeneration
 from .bert_attention import Packing
 from .classifier import checkpoint_activations
 from .linear import dropout
+from .remade import remade
 
 # %% ../../nbs/models/whisper.ipynb #858bac07
 class _Clips:
@@ -69,20 +70,12 @@ def _attend(attention: Any, queries: Tensor, keys: Tensor, values: Tensor, **mas
     mixed = scaled_dot_product_attention(_heads(attention, queries), keys, values, dropout_p=rate, **masking)
     return mixed.transpose(1, 2).flatten(2)
 
-# %% ../../nbs/models/whisper.ipynb #68319306
-def _remade(tensor: Tensor, make: Callable[[], Tensor]) -> AbstractContextManager[object]:
-    """Operations inside do not keep `tensor` for their backward pass, but call `make` then."""
-    identity = id(tensor)  # A reference would keep it alive.
-    return torch.autograd.graph.saved_tensors_hooks(
-        lambda saved: None if id(saved) == identity else saved, lambda kept: make() if kept is None else kept
-    )
-
-
+# %% ../../nbs/models/whisper.ipynb #91bdb218
 def _feed_forward(layer: Any, states: Tensor, *, lean: bool = False) -> Tensor:
     wide = layer.fc1(layer.final_layer_norm(states))
     active = layer.activation_fn(wide)
     # `forward` and not the module, whose hooks would show a sharded engine one more pass.
-    with _remade(active, partial(layer.activation_fn.forward, wide.detach())) if lean else nullcontext():
+    with remade(active, partial(layer.activation_fn.forward, wide.detach())) if lean else nullcontext():
         narrow = layer.fc2(dropout(active, layer.activation_dropout, layer.training))
     return states + dropout(narrow, layer.dropout, layer.training)
 
