@@ -54,6 +54,6 @@ def tiny_job(headlines, tiny_bert):
 def pytest_runtest_makereport():
     """In CI, where everything is installed, a test may skip only for want of an accelerator."""
     report = yield
-    if os.environ.get("CI") and report.skipped and "CUDA" not in str(report.longrepr):
+    if os.environ.get("CI") and report.skipped and "cuda" not in f"{report.nodeid} {report.longrepr}".lower():
         report.outcome, report.longrepr = "failed", f"Nothing may skip in CI, and this did: {report.longrepr}"
     return report

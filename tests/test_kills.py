@@ -14,7 +14,7 @@ KILLS = 20
 @pytest.mark.parametrize("layout", [{}, {"zero_stage": 3, "processes": 2}], ids=["torch", "zero-3"])
 def test_twenty_kills_change_nothing(layout, tiny_job, tmp_path):
     # Far more updates than the kills need: a kill may land several updates late on a busy machine.
-    steps = 90 if layout else 300
+    steps = 110 if layout else 400
     settings = dict(max_steps=steps, dropout=0.1, checkpoint_every=2, eval_every=7, global_batch_size=8, **layout)
     reference = trainnb.train(tiny_job(tmp_path / "reference", **settings))
     job, rng = tiny_job(tmp_path / "killed", **settings), random.Random(0)
@@ -26,7 +26,7 @@ def test_twenty_kills_change_nothing(layout, tiny_job, tmp_path):
     for kill_number in range(KILLS):
         with Training(job) as training:
             workers = wait_for(lambda: len(found := training.workers()) == job.processes and found)
-            target = last_step(run_dir) + rng.randint(1, 2)
+            target = last_step(run_dir) + rng.randint(3, 4)  # Past the next checkpoint.
             training.until(lambda target=target: last_step(run_dir) >= target)
             if kill_number % 2:
                 training.until(saving, period=0)
@@ -41,6 +41,7 @@ def test_twenty_kills_change_nothing(layout, tiny_job, tmp_path):
 
     assert inside_a_save
     run = trainnb.train(job)
+    assert (run_dir / "logs/events.log").read_text().count("Resuming from update") == KILLS
     assert_identical(run, reference)
     assert run.summary["eval"] == reference.summary["eval"]
     assert run.metrics["eval.loss"].equals(reference.metrics["eval.loss"])
