@@ -39,7 +39,9 @@ def make_cases(scratch: Path, tnews: Path) -> dict[str, trainnb.Job]:
     vocabulary = model_folder("google-bert/bert-base-chinese", weights=False) / "vocab.txt"
     speech = write_speech(scratch / "speech")
 
-    def classify(layers: int, width: int, batch: int, overrides: dict | None = None, **parameters) -> trainnb.Job:
+    def classify(
+        layers: int, width: int, batch: int, overrides: dict | None = None, **parameters: object
+    ) -> trainnb.Job:
         folder = scratch / f"bert-{layers}-{width}"
         folder.mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(bert(layers, width)))
@@ -47,7 +49,9 @@ def make_cases(scratch: Path, tnews: Path) -> dict[str, trainnb.Job]:
         job = trainnb.preset("tnews", data=tnews, model=folder / "config.json", max_train_examples=2000)
         return trainnb.change(job, overrides, global_batch_size=batch, **parameters)
 
-    def pretrain(layers: int, width: int, batch: int, overrides: dict | None = None, **parameters) -> trainnb.Job:
+    def pretrain(
+        layers: int, width: int, batch: int, overrides: dict | None = None, **parameters: object
+    ) -> trainnb.Job:
         changes = {"architecture": bert(layers, width), "task.max_length": 128, "task.vocab_size": None}
         return trainnb.change(
             trainnb.preset("bert-tiny"), changes | (overrides or {}), global_batch_size=batch, **parameters

@@ -12,15 +12,17 @@ import random
 import shutil
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from common import isolated, machine, memory_mb, product_seconds, rate, table, updates
+from common import Measured, isolated, machine, memory_mb, product_seconds, rate, table, updates
 
 BATCH, MAX_LENGTH, SEED = 32, 128, 42
 TRAINER_MODES = {"padded to 128": 6.0, "dynamic padding": 1.6, "grouped by length": 1.15}  # With our targets.
 
 
-def typical(batches, width, count):
+def typical(batches: list[list[int]], width: Callable[[list[int]], int], count: int) -> list[list[int]]:
     """`count` batches that stand for an epoch: those at evenly spaced quantiles of their padded width.
 
     A short stretch of the length-grouped order holds only long batches or only short ones, so it cannot be timed as is.
@@ -30,7 +32,7 @@ def typical(batches, width, count):
     return random.Random(SEED).sample(chosen, count)
 
 
-def stock_trainer(args, mode):
+def stock_trainer(args: argparse.Namespace, mode: str) -> dict[str, float]:
     import transformers as hf
     from transformers.trainer_pt_utils import get_length_grouped_indices
 
@@ -39,13 +41,13 @@ def stock_trainer(args, mode):
     labels = sorted({row["label"] for row in rows})
     tokenizer, padded = hf.AutoTokenizer.from_pretrained(args.model), mode == "padded to 128"
 
-    def encode(row):
+    def encode(row: dict[str, str]) -> dict[str, Any]:
         return {
             **tokenizer(row["sentence"], truncation=True, max_length=MAX_LENGTH),
             "label": labels.index(row["label"]),
         }
 
-    def width(batch):
+    def width(batch: list[int]) -> int:
         return MAX_LENGTH if padded else max(lengths[index] for index in batch)
 
     chunks = ([row["sentence"] for row in rows[start : start + 1000]] for start in range(0, len(rows), 1000))
@@ -59,7 +61,7 @@ def stock_trainer(args, mode):
     rows.clear()
 
     class Clock(hf.TrainerCallback):
-        def on_step_end(self, *_, **__):
+        def on_step_end(self, *_: object, **__: object) -> None:
             ends.append(time.perf_counter())
 
     with tempfile.TemporaryDirectory() as folder:
@@ -89,7 +91,7 @@ def stock_trainer(args, mode):
     }
 
 
-def ours(args):
+def ours(args: argparse.Namespace) -> dict[str, Any]:
     import trainnb
 
     with tempfile.TemporaryDirectory() as folder:
@@ -111,11 +113,11 @@ def ours(args):
     return {"rate": rate(timed), "tokens": rate(timed, "tokens") / rate(timed), "config": config}
 
 
-def bound(config, tokens, precision, onednn):
+def bound(config: dict[str, Any], tokens: int, precision: str, onednn: bool) -> float:
     """Samples a second if an update were nothing but its linear layers, the last at one token a sample."""
     width, inner, layers = (config[key] for key in ("hidden_size", "intermediate_size", "num_hidden_layers"))
 
-    def layer(queries):
+    def layer(queries: int) -> list[tuple[int, int, int]]:
         return (
             [(tokens, width, width)] * 2
             + [(queries, width, width)] * 2
@@ -125,16 +127,16 @@ def bound(config, tokens, precision, onednn):
     return BATCH / product_seconds(layer(tokens) * (layers - 1) + layer(BATCH), precision, onednn=onednn)
 
 
-def prepared(args):
+def prepared(args: argparse.Namespace) -> None:
     import trainnb
 
     trainnb.prepare(trainnb.preset("tnews", data=str(args.data), model=args.model))
 
 
-def speed(args):
+def speed(args: argparse.Namespace) -> list[dict[str, Any]]:
     results = {}
 
-    def measure(name, function, *more, env=None):
+    def measure(name: str, function: Callable[..., Any], *more: str, env: dict[str, str] | None = None) -> Measured:
         results[name] = result = isolated(function, args, *more, env=env)
         print(f"{name}: {result.value['rate']:.2f} samples/s, {result.peak_mb:,.0f} MB", flush=True)
         return result
@@ -173,7 +175,7 @@ def speed(args):
     return rows
 
 
-def data_memory(folder, model):
+def data_memory(folder: Path, model: str) -> dict[str, Any]:
     """Check and tokenize the data, then draw every batch of an epoch."""
     import numpy as np
 
@@ -193,7 +195,7 @@ def data_memory(folder, model):
     }
 
 
-def memory(args):
+def memory(args: argparse.Namespace) -> list[dict[str, Any]]:
     lines, rows = (args.data / "train.json").read_text(encoding="utf-8").splitlines(), []
     for times in (1, 10):
         with tempfile.TemporaryDirectory() as scratch:

@@ -10,6 +10,7 @@ validation split. Only training needs a quiet machine, so `--stage` runs either 
 import argparse
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from common import isolated, machine, rate, table, updates
@@ -20,7 +21,7 @@ WARM_UP = 2
 CONTENDERS = {"trainer": "Seq2SeqTrainer", "full": "trainnb", "shortened": "trainnb, shortened"}
 
 
-def make_job(args, contender):
+def make_job(args: argparse.Namespace, contender: str) -> trainnb.Job:
     return trainnb.preset(
         "whisper-tiny",
         data=str(args.data),
@@ -36,17 +37,17 @@ def make_job(args, contender):
     )
 
 
-def corpus_splits(job):
+def corpus_splits(job: trainnb.Job) -> dict[str, Any]:
     from trainnb.data.whisper import prepare
 
     return prepare(job).corpus.splits
 
 
-def with_trainnb(job):
+def with_trainnb(job: trainnb.Job) -> float:
     return rate(updates(trainnb.train(job).path, warmup=WARM_UP))
 
 
-def with_trainer(job):
+def with_trainer(job: trainnb.Job) -> float:
     import torch
     import transformers as hf
 
@@ -60,18 +61,18 @@ def with_trainer(job):
     model.model.encoder.embed_positions.requires_grad_(False)
     model.generation_config.update(language="en", task="transcribe", forced_decoder_ids=None)
 
-    def collate(rows):
+    def collate(rows: list[int]) -> dict[str, torch.Tensor]:
         audio = processor.feature_extractor([clips.audio(r) for r in rows], sampling_rate=16_000, return_tensors="pt")
         text = processor.tokenizer([" " + clips.texts[row] for row in rows], padding=True, return_tensors="pt")
         labels = text.input_ids.masked_fill(text.attention_mask == 0, -100)[:, 1:]
         return {"input_features": audio.input_features, "labels": labels}
 
     class Clock(hf.TrainerCallback):
-        def on_step_end(self, *args, **kwargs):
+        def on_step_end(self, *_: object, **__: object) -> None:
             stamps.append(time.perf_counter())
 
     class InOrder(hf.Seq2SeqTrainer):
-        def _get_train_sampler(self, *args):
+        def _get_train_sampler(self, *_: object) -> torch.utils.data.Sampler:
             return torch.utils.data.SequentialSampler(order)
 
     arguments = hf.Seq2SeqTrainingArguments(
@@ -92,7 +93,7 @@ def with_trainer(job):
     return job.global_batch_size * (len(stamps) - WARM_UP) / (stamps[-1] - stamps[WARM_UP - 1])
 
 
-def train(args):
+def train(args: argparse.Namespace) -> None:
     corpus_splits(make_job(args, "full"))  # So that no contender pays for the scan.
     rows = []
     for contender in args.contenders:
@@ -111,7 +112,7 @@ def train(args):
     print(table(rows))
 
 
-def in_pipeline(model, waves):
+def in_pipeline(model: str | Path, waves: list[np.ndarray]) -> list[str]:
     from transformers import pipeline
 
     recognise = pipeline("automatic-speech-recognition", str(model), device="cpu")
@@ -119,7 +120,7 @@ def in_pipeline(model, waves):
     return [result["text"] for result in recognise(waves, batch_size=4, generate_kwargs=options)]
 
 
-def score(args):
+def score(args: argparse.Namespace) -> None:
     from transformers import WhisperTokenizer
 
     from trainnb.data.whisper_scores import whisper_scores
@@ -141,7 +142,7 @@ def score(args):
     print(table(rows))
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="a corpus of English speech")
     parser.add_argument("out", type=Path, help="a new folder for the models")
