@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import trainnb
-from trainnb.analysis.diagnosis import is_out_of_memory
+from trainnb.analysis.diagnosis import kind_of
 
 
 def steps(first, last, loss="2.5"):
@@ -111,4 +111,4 @@ for attempt in (
         arguments = [sys.executable, "-c", program, str(taken.getsockname()[1])]
         logs = subprocess.run(arguments, capture_output=True, text=True).stderr.split("=====")[:3]
     assert [failure_of(tmp_path, log).kind for log in logs] == ["out_of_memory", "port_in_use", "collective_timeout"]
-    assert [is_out_of_memory(log) for log in logs] == [True, False, False]
+    assert [kind_of(log) == "out_of_memory" for log in logs] == [True, False, False]

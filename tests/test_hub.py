@@ -7,7 +7,7 @@ from huggingface_hub import constants
 
 from trainnb.config.errors import TrainnbError
 from trainnb.config.job import Job
-from trainnb.data.hub import HubUnreachable, is_pretrained, model_config, model_folder
+from trainnb.data.hub import HubUnreachable, is_pretrained, model_config, model_folder, tokenizer_folder
 
 CONFIG = {"model_type": "bert", "hidden_size": 32}
 
@@ -46,6 +46,13 @@ def test_without_the_hub_the_stated_architecture_stands_in():
         model_folder("other/model")
 
 
+def test_a_tokenizer_needs_no_model_beside_it(snapshot):
+    (snapshot / "config.json").rename(snapshot / "tokenizer.json")
+    assert tokenizer_folder("some/model") == snapshot
+    with pytest.raises(HubUnreachable, match="^task.tokenizer='other/model'"):
+        tokenizer_folder("other/model")
+
+
 def test_weights_are_random_only_on_request(snapshot):
     with pytest.raises(TrainnbError, match=r"random weights, set model to .*config\.json"):
         model_folder(str(snapshot))
@@ -68,7 +75,7 @@ def test_a_configuration_saved_by_an_editor(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("{\n,}", "line 2"), ("[]", "JSON object"), ("[" * 10**5, "not valid")], ids=range(3)
+    ("text", "message"), [("{\n,}", "line 2"), ("[]", "JSON object"), ("[" * 10**5, "nest deeper")], ids=range(3)
 )
 def test_a_broken_configuration_is_named(snapshot, text, message):
     (snapshot / "config.json").write_text(text)

@@ -92,11 +92,9 @@ def validation_scores(table: pd.DataFrame) -> dict[str, pd.Series]:
     return {name: pd.Series(values) for name, values in found.items()}
 
 
-def plot_run(metrics: Iterable[Mapping[str, Any]] | pd.DataFrame) -> Figure:
+def plot_run(metrics: Iterable[Mapping[str, Any]]) -> Figure:
     """The curves of a run, from the records of its `metrics.jsonl`."""
-    table = metrics if isinstance(metrics, pd.DataFrame) else pd.DataFrame(list(metrics))
-    if table.index.name == "step" and "step" not in table:
-        table = table.reset_index()
+    table = pd.DataFrame(list(metrics))
     scores = validation_scores(table)
     curves = {"Loss": numbers(table, "loss")}
     validation_loss = scores.pop("loss", None)

@@ -131,12 +131,8 @@ def _whisper(job: Job, config: Mapping[str, Any], length: float | None, cpu: boo
 # %% ../../nbs/analysis/footprint.ipynb #0fba7f72
 def _ebranchformer(job: Job, config: Mapping[str, Any], length: float | None, cpu: bool) -> list[Part] | None:
     sizes, task = read_architecture(config), job.task.model_dump()
-    width, inner, channels, vocabulary = (
-        sizes.hidden_size,
-        sizes.encoder_ffn_dim,
-        sizes.conv_channels,
-        task["vocab_size"],
-    )
+    width, inner, channels = sizes.hidden_size, sizes.encoder_ffn_dim, sizes.conv_channels
+    vocabulary = config.get("vocab_size") or task["vocab_size"] or 5000  # A given tokenizer's size is not known here.
     seconds = length / 100 if length else task["max_seconds"] or 30
     frames, tokens = 25 * seconds / min(task["speeds"]), _TOKENS_A_SECOND * seconds
     drops, heads, half = _drops(job, {}, "dropout", sizes.dropout), sizes.num_attention_heads, inner // 2

@@ -15,6 +15,7 @@ from .blocks import Block, read_blocks
 from .diagnosis import TRAINNB_LAUNCH, Diagnosis, Failure, Kind, kind_of
 from .logs import Log, read_file
 from .rows import Facts, Rows, count
+from ..cluster.snapshot import Snapshot
 from ..config.errors import TrainnbError
 from ..rundir.files import RunDir, read_json
 from ..rundir.lock import current_status
@@ -51,7 +52,7 @@ _SCHEDULERS = ("time_limit", "cancelled", "node_failure", "out_of_memory")
 
 def _from_scheduler(run: RunDir) -> Failure | None:
     """What Slurm said to end the latest attempt. Its log has the earlier attempts too."""
-    path = run.logs / "batch.log"
+    path = Snapshot(run).log
     with suppress(TrainnbError):
         found = read_file(path).failure if path in _recent_logs(run) else None
         if found and found.kind in _SCHEDULERS and (found.line or 0) > (_locate(TRAINNB_LAUNCH, [path])[1] or 0):

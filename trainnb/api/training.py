@@ -23,7 +23,7 @@ from ..config.files import save_job
 from ..config.job import Job
 from ..config.plan import Layout
 from ..config.schedules import learning_rate
-from ..data.hub import is_pretrained, model_folder
+from ..data.hub import pretrained_folder
 from ..rundir.checkpoints import Checkpoint
 from ..rundir.environment import describe_environment
 from ..rundir.files import RunDir, to_json, write_json
@@ -115,9 +115,7 @@ def train(job: Job) -> Run:
             tell(f"This run has already finished: {run.path}")
             return Run(run.path)
     check.require()
-    if job.model and is_pretrained(job.model):
-        # Fetched once, here: the workers may be offline.
-        model_folder(job.model, weights=not getattr(job.task, "new_weights", False))
+    pretrained_folder(job)  # Fetched once, here: the workers may be offline.
     if is_follower(job):
         status = join(job, run, finished=lambda: is_finished(run, job, check.total_steps))
     else:

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from .disk import Storage, check_disk, storage_of
-from .job import check_arithmetic, check_engine, check_machine, check_selection
+from .job import check_arithmetic, check_loaders, check_machine, check_selection, check_unused
 from .memory import Forecast, check_memory, forecast, resolve_auto
 from .site import check_site
 from ..cluster.layout import expects_accelerator, resolve_layout
@@ -136,28 +136,31 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
     found, planning = _Findings(), not read_data or job.data is None and not job.sample
     layout, config, deepspeed = Layout(job.nodes or 1, job.processes or 1), job.architecture, None
     data: list[DataSummary] = []
+    # What a worker would settle for itself on this device, so that a task that cannot do it says so now.
+    sized = job.model_copy(update={"fixed_shapes": True}) if job.device == "hpu" and job.fixed_shapes is None else job
     with found.catching("cluster"):
         layout = resolve_layout(job)
         found.add(check_machine(job, accelerator=expects_accelerator(job)), lenient=planning)
-        found.add(check_site(job, site_of(job), layout))
+        site = site_of(job)
+        found.add([*check_site(job, site, layout), check_loaders(job, layout, site)])
     if read_data:
         with found.catching("model", lenient=planning):
             config = model_config(job)
         with found.catching("data", lenient=planning):
-            data = [task_data(phase).inspect(phase) for phase in phases(job)]
+            data = [task_data(phase).inspect(phase) for phase in phases(sized)]
             found.add(finding for summary in data for finding in summary.findings)
         if planning and not any(finding.field == "data" for finding in found):
             found.add(
                 [Finding("warning", "data", "data is not set. Give the folder or file to train on: -p data PATH")]
             )
-    sized, memory = job, None
+    memory = None
     with found.catching("cluster"):
-        sized = resolve_auto(job, layout, config, data, at_most=auto_limit)
+        sized = resolve_auto(sized, layout, config, data, at_most=auto_limit)
         memory = forecast(sized, layout, config, data)
         found.add(check_memory(sized, layout, config, data) if memory and not memory.fits() else ())
     storage = storage_of(job, memory.need) if memory and job.max_steps != 0 else None
     plan = make_plan(sized, layout, [summary.rows.get("train") for summary in data])
-    found.add([*check_arithmetic(job, plan), *check_engine(job), *check_selection(job, plan)])
+    found.add([*check_arithmetic(job, plan), *check_unused(job), *check_selection(job, plan)])
     with found.catching("deepspeed"):
         deepspeed = deepspeed_config(job, plan, model_width(config))
     check = Check(job, plan, (), deepspeed, tuple(data), memory, storage)

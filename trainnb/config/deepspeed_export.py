@@ -62,6 +62,9 @@ _OWNED = {
     "scheduler": "schedule",
     "fp16.enabled": "precision",
     "bf16.enabled": "precision",
+    "fp16.initial_scale_power": "loss_scale.initial_power",
+    "fp16.loss_scale_window": "loss_scale.growth_interval",
+    "communication_data_type": "reduce_precision",
     "torch_autocast": "precision",
     "zero_optimization.stage": "zero_stage",
     "zero_optimization.offload_optimizer.device": "deepspeed.offload_optimizer",
@@ -72,10 +75,12 @@ _OWNED = {
 def _merged(config: dict[str, Any], extra: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     result = dict(config)
     for key, value in extra.items():
-        if prefix + key in _OWNED:
-            message = (
-                f"deepspeed.extra sets {prefix}{key}, which comes from the job. Set {_OWNED[prefix + key]} instead."
-            )
+        inside = (field for path, field in _OWNED.items() if path.startswith(f"{prefix}{key}."))
+        if owner := _OWNED.get(prefix + key) or (None if isinstance(value, Mapping) else next(inside, None)):
+            message = f"deepspeed.extra sets {prefix}{key}, which comes from the job. Set {owner} instead."
+            raise TrainnbError(message, field="deepspeed.extra")
+        if prefix + key == "zero_optimization.compute_grad_norm" and not value:
+            message = f"deepspeed.extra switches off {prefix}{key}, but every update logs its grad_norm. Leave it out."
             raise TrainnbError(message, field="deepspeed.extra")
         if value == "auto":
             message = f'deepspeed.extra sets {prefix}{key} to "auto", which DeepSpeed cannot read. Leave it out.'

@@ -13,7 +13,7 @@ from typing import Any
 
 from .deepspeed_keys import ZERO, Keys, refuse_unsupported, rename
 from .errors import Finding
-from .json_text import read_settings
+from .json_text import read_json_object
 
 # %% ../../nbs/config/deepspeed_import.ipynb #ec68df2a
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -69,6 +69,7 @@ def _precision(keys: Keys) -> None:
             keys.take_all(name)
     keys.move("fp16.initial_scale_power", "loss_scale.initial_power")
     keys.move("fp16.loss_scale_window", "loss_scale.growth_interval")
+    keys.move("communication_data_type", "reduce_precision")
 
 
 def _sharding(keys: Keys) -> None:
@@ -191,7 +192,7 @@ def read_deepspeed(
     source: str | Path | Mapping[str, Any], *, workers: int | None = None
 ) -> tuple[dict[str, Any], list[Finding]]:
     """What a DeepSpeed JSON fixes, by the job's dotted paths. Each feature that trainnb lacks is an error finding."""
-    config = source if isinstance(source, Mapping) else read_settings(Path(source))
+    config = source if isinstance(source, Mapping) else read_json_object(Path(source), edited=True)
     keys = Keys(config)
     rename(keys)
     for key in ("fp16", "bf16", ZERO):

@@ -8,6 +8,8 @@ __all__ = ['TrainnbError', 'RunFailed', 'RunStopped', 'Finding', 'suggest', 'mis
 # %% ../../nbs/config/errors.ipynb #ea417f45
 import difflib
 import importlib
+import shlex
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import ModuleType
@@ -56,8 +58,16 @@ def suggest(name: object, known: Iterable[str]) -> str:
 
 # %% ../../nbs/config/errors.ipynb #59fb372a
 def missing_extra(module: str, extra: str) -> str:
-    """The message for a package that comes with one of trainnb's extras."""
-    return f"This needs {module}, which is not installed. In trainnb's folder, run: pip install '.[{extra}]'"
+    """The message for a package that comes with an extra. It names the requirements, since trainnb is on no index."""
+    from importlib import metadata
+
+    try:
+        declared = metadata.requires("trainnb") or []
+    except metadata.PackageNotFoundError:  # A run's snapshot, in a container.
+        declared = []
+    wanted = [line.partition(";")[0] for line in declared if line.endswith(f'extra == "{extra}"')]
+    command = shlex.join([sys.executable, "-m", "pip", "install", *(wanted or [module])])
+    return f"This needs {module}, from trainnb's extra [{extra}]. Install it with: {command}"
 
 
 def require(module: str, extra: str) -> ModuleType:

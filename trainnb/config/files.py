@@ -109,6 +109,10 @@ def dump_yaml(values: Any) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 # %% ../../nbs/config/files.ipynb #e9c8793c
+_SECTIONS = {"task", "splits", "optimizer", "schedule", "loss_scale", "checkpoints", "deepspeed", "tracking"}
+"""Every saved job has these, whichever fields a later version adds."""
+
+
 def require_readable(version: object, source: object) -> None:
     """Refuse what a later trainnb wrote, rather than misread it."""
     if not isinstance(version, int) or version < 1:
@@ -130,7 +134,7 @@ def preset_files() -> dict[str, Path]:
 def load_job(path: str | os.PathLike[str]) -> Job:
     """The job in a YAML file. Relative paths in it start at the working directory."""
     values = read_yaml(path)
-    complete = "format_version" in values and "task" in values
+    complete = "format_version" in values and values.keys() >= _SECTIONS
     require_readable(values.pop("format_version", FORMAT_VERSION), path)
     try:
         if complete or values.get("preset") is None:

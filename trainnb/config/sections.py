@@ -27,6 +27,10 @@ class TaskSettings(Section):
     same_in_all_phases: ClassVar[tuple[str, ...]] = ()
     """Fields that a later phase may not change."""
 
+    def takes_model_weights(self) -> bool:
+        """Whether the job's `model` gives its weights, and not only its configuration and tokenizer."""
+        return True
+
     def for_later_phases(self, data: str | None) -> dict[str, Any]:
         """What later phases inherit beyond the fields themselves, by dotted path. `data` is the first phase's."""
         return {}

@@ -6,6 +6,7 @@
 __all__ = ['cache_root', 'file_key', 'cached']
 
 # %% ../../nbs/data/cache.ipynb #077dd1b4
+import errno
 import hashlib
 import json
 import os
@@ -46,6 +47,12 @@ def cached(kind: str, key: object, build: Callable[[Path], object], *, resumable
             shutil.rmtree(partial, ignore_errors=True)
         if not folder.is_dir():
             partial.mkdir(exist_ok=True)
-            build(partial)
+            try:
+                build(partial)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                message = f"Cannot write the cache {folder.parent}: {error.strerror}. Make room, or set TRAINNB_CACHE."
+                raise TrainnbError(message) from None
             partial.rename(folder)
     return folder

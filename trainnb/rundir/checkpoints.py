@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['checkpoint_name', 'describe_file', 'Checkpoint', 'partial_folder', 'commit', 'remove', 'remove_litter',
-           'list_checkpoints', 'by_score', 'prune']
+           'list_checkpoints', 'saved_step', 'badness', 'by_score', 'prune']
 
 # %% ../../nbs/rundir/checkpoints.ipynb #39a4e57a
 import json
@@ -128,12 +128,21 @@ def list_checkpoints(root: Path) -> list[Checkpoint]:
     found = [Checkpoint.open(path) for path in root.glob("step-*") if _NAME.fullmatch(path.name) and path.is_dir()]
     return sorted(found, key=lambda item: (item.step, item.score is not None, item.resumable), reverse=True)
 
+
+def saved_step(root: Path) -> int:
+    """The step of the newest checkpoint that has optimizer state and a valid `state.json`; 0 if there is none."""
+    return next((item.step for item in list_checkpoints(root) if item.state and item.resumable), 0)
+
 # %% ../../nbs/rundir/checkpoints.ipynb #fd338e38
+def badness(score: float, job: Job) -> float:
+    """The job's monitored score, signed so that lower is better."""
+    return -score if job.task.scores.get(job.checkpoints.monitor or "") == "max" else score
+
+
 def by_score(checkpoints: list[Checkpoint], job: Job) -> list[Checkpoint]:
     """Those that have a score, best first; a tie goes to the earlier."""
-    sign = -1 if job.task.scores.get(job.checkpoints.monitor or "") == "max" else 1
     scored = [item for item in checkpoints if item.score is not None]
-    return sorted(scored, key=lambda item: (sign * (item.score or 0), item.step, not item.resumable))
+    return sorted(scored, key=lambda item: (badness(item.score or 0, job), item.step, not item.resumable))
 
 
 def prune(root: Path, job: Job) -> None:

@@ -20,7 +20,7 @@ from ..config.changes import make_job
 from ..config.errors import TrainnbError
 from ..config.identity import differences, identity_hash
 from ..config.job import Job
-from .checkpoints import Checkpoint, list_checkpoints, remove, remove_litter
+from .checkpoints import Checkpoint, list_checkpoints, remove, remove_litter, saved_step
 from .files import RunDir, read_json
 from .metrics import rewind
 
@@ -68,8 +68,7 @@ def require_same_run(run: RunDir, job: Job, fingerprints: Mapping[str, str], tot
         lines = "".join(f"  {line}\n" for line in changed)
         advice = "Choose another run_dir; init_from or branch_from can start it from this run."
         raise TrainnbError(f"{run.path} holds another job:\n{lines}{advice}", field="run_dir")
-    saved = next((item.step for item in list_checkpoints(run.checkpoints) if item.state and item.resumable), 0)
-    if saved > total_steps:
+    if (saved := saved_step(run.checkpoints)) > total_steps:
         raise TrainnbError(
             f"The run in {run.path} has made {saved} updates, and cannot be shortened to {total_steps}. "
             "Ask for at least as many, or choose another run_dir.",

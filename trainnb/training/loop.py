@@ -18,10 +18,11 @@ from ..config.errors import TrainnbError
 from ..config.job import Interval
 from ..config.schedules import learning_rate
 from ..data.order import derive_seed
+from ..rundir.metrics import scalars
 from .engine import Engine
 from .evaluation import Evaluation, evaluate
 from .progress import Progress
-from .recorder import Recorder, scalars
+from .recorder import Recorder
 from .saving import Saver
 from .team import Team
 from .timing import WARM_UP_UPDATES, Timer

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..config.job import Job
+from ..rundir.checkpoints import badness
 
 # %% ../../nbs/training/progress.ipynb #8dae2cbe
 @dataclass
@@ -33,8 +34,7 @@ class Progress:
 
     def count_score(self, score: float, job: Job) -> bool:
         """Take in the monitored score of an evaluation. True if it is among the `keep_best`."""
-        sign = -1 if job.task.scores[job.checkpoints.monitor or ""] == "max" else 1
-        place = sum(sign * best <= sign * score for best in self.best_scores)
+        place = sum(badness(best, job) <= badness(score, job) for best in self.best_scores)
         self.evaluations_since_best = self.evaluations_since_best + 1 if place else 0
         self.best_scores.insert(place, score)
         del self.best_scores[job.checkpoints.keep_best :]

@@ -17,7 +17,7 @@ from contextlib import suppress
 
 from ..cluster.ranks import enter
 from ..config.errors import TrainnbError
-from ..rundir.files import RunDir
+from ..rundir.files import RunDir, read_json
 from ..rundir.lock import join_as_worker
 from .watchdog import Watchdog
 
@@ -50,9 +50,14 @@ def main(folder: str) -> None:
         join_as_worker(run)
         former = _log_to(run.rank_log(number))
         print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} rank {number} is process {os.getpid()} on {socket.gethostname()}")
-        from trainnb.training.attempt import run_attempt
+        if read_json(run.attempt).get("examine"):  # For `trainnb doctor`.
+            from trainnb.training.examination import examine
 
-        run_attempt(run, watchdog, rank=number, workers=rank.world_size, local_rank=rank.local_rank)
+            examine(run, rank)
+        else:
+            from trainnb.training.attempt import run_attempt
+
+            run_attempt(run, watchdog, rank=number, workers=rank.world_size, local_rank=rank.local_rank)
     except BaseException as error:
         code, message = 1, describe_error(error)
         with suppress(OSError):
