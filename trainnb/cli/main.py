@@ -10,7 +10,7 @@ import sys
 
 import typer
 
-from . import analysis, cluster, importing, jobs, runs
+from . import analysis, cluster, doctor, importing, jobs, runs
 from .common import emit, join_parameters
 from ..config.errors import TrainnbError
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 for _command in (
     jobs.new,
+    doctor.doctor,
     jobs.check,
     jobs.prepare,
     cluster.submit,
