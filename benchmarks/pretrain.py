@@ -12,12 +12,17 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import mean
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
-from common import isolated, machine, rate, table, updates
+from common import Measured, isolated, machine, rate, table, updates
+
+if TYPE_CHECKING:
+    from trainnb import Job
 
 SMALL = {"num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024}
 MODELS = {"small": (SMALL, 16, 10), "base": ({"num_hidden_layers": 12}, 8, 5)}
@@ -25,7 +30,7 @@ MODELS = {"small": (SMALL, 16, 10), "base": ({"num_hidden_layers": 12}, 8, 5)}
 VOCABULARY, WARMUP = 30522, 2
 
 
-def write_shard(path, rows=16384, width=128, predictions=20):
+def write_shard(path: Path, rows: int = 16384, width: int = 128, predictions: int = 20) -> None:
     random = np.random.default_rng(list(path.name.encode()))
     lengths = np.where(random.random(rows) < 0.1, random.integers(5, width + 1, rows), width)
     real = np.arange(width) < lengths[:, None]
@@ -47,7 +52,7 @@ def write_shard(path, rows=16384, width=128, predictions=20):
             file.create_dataset(name, data=values, compression="gzip")
 
 
-def stock_trainer(shards, sizes, batch, steps, folder):
+def stock_trainer(shards: Path, sizes: dict[str, int], batch: int, steps: int, folder: str) -> dict[str, float]:
     import torch
     from transformers import BertConfig, BertForPreTraining, Trainer, TrainerCallback, TrainingArguments
 
@@ -57,10 +62,11 @@ def stock_trainer(shards, sizes, batch, steps, folder):
     labels[:, 0] = -100
     names = ("input_ids", "attention_mask", "token_type_ids", "next_sentence_label", "labels")
     columns = [data[name] for name in ("input_ids", "input_mask", "segment_ids", "next_sentence_labels")]
-    rows, ends = [dict(zip(names, row, strict=True)) for row in zip(*columns, labels, strict=True)], []
+    rows = [dict(zip(names, row, strict=True)) for row in zip(*columns, labels, strict=True)]
+    ends: list[float] = []
 
-    class Clock(TrainerCallback):
-        def on_step_end(self, *_, **__):
+    class Clock(TrainerCallback):  # type: ignore[misc]
+        def on_step_end(self, *_: object, **__: object) -> None:
             ends.append(time.perf_counter())
 
     quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
@@ -70,15 +76,15 @@ def stock_trainer(shards, sizes, batch, steps, folder):
     return {"rate": batch * (steps - WARMUP) / (ends[-1] - ends[WARMUP - 1])}
 
 
-def job_for(shards, sizes, **parameters):
+def job_for(shards: Path, sizes: dict[str, int], **parameters: Any) -> "Job":
     import trainnb
 
     changes = {"task.max_length": 128, "optimizer.name": "adamw", "architecture": {"vocab_size": VOCABULARY, **sizes}}
-    fixed = {"learning_rate": 5e-5, "processes": 1, "device": "cpu", "final_evaluation": False}
+    fixed: dict[str, Any] = {"learning_rate": 5e-5, "processes": 1, "device": "cpu", "final_evaluation": False}
     return trainnb.preset("bert-tiny", data=shards, overrides=changes, **fixed, **parameters)
 
 
-def with_trainnb(shards, sizes, batch, steps, folder):
+def with_trainnb(shards: Path, sizes: dict[str, int], batch: int, steps: int, folder: str) -> dict[str, float]:
     import trainnb
 
     run = trainnb.train(job_for(shards, sizes, global_batch_size=batch, max_steps=steps, run_dir=folder))
@@ -87,7 +93,7 @@ def with_trainnb(shards, sizes, batch, steps, folder):
     return {"rate": rate(timed), "tokens": rate(timed, "tokens")}
 
 
-def read_epoch(shards, batch=16):
+def read_epoch(shards: Path, batch: int = 16) -> float:
     """Make every batch of an epoch as a worker does, and give the seconds that one takes."""
     from trainnb.tasks.pretrain import make_task
     from trainnb.tasks.task import Draw
@@ -100,8 +106,8 @@ def read_epoch(shards, batch=16):
     return (time.perf_counter() - start) * batch / len(rows)
 
 
-def compare(shards, name, rounds, scratch):
-    results = {stock_trainer: [], with_trainnb: []}
+def compare(shards: Path, name: str, rounds: int, scratch: Path) -> dict[str, Any]:
+    results: dict[Callable[..., Any], list[Measured]] = {stock_trainer: [], with_trainnb: []}
     for _ in range(rounds):
         for contender, found in results.items():
             found.append(isolated(contender, shards, *MODELS[name], str(scratch / "run")))
@@ -113,7 +119,7 @@ def compare(shards, name, rounds, scratch):
     return row | {"Trainer, MB": peaks[0], "trainnb, MB": peaks[1]}
 
 
-def reading(shards, rows_per_second, scratch):
+def reading(shards: Path, rows_per_second: float, scratch: Path) -> Iterator[dict[str, float]]:
     """The cost of the data alone, for the shards and for ten times as many."""
     import trainnb
 
@@ -128,7 +134,7 @@ def reading(shards, rows_per_second, scratch):
         yield {"Training shards": len(list(folder.glob("*training*"))), **cost, "Peak MB": result.peak_mb}
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shards", type=Path, help="a folder with a few *training* shards of width 128")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))

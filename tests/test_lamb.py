@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import assert_same_losses, updates, weights
 from pretrain_fixtures import pretrain_job, write_shards
 
@@ -45,10 +46,10 @@ def test_biases_and_norms_are_exempt_from_decay(job, tmp_path):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    """One shard, and two phases at BERT-large's rates. Of two workers, one has no row in the fifth update."""
+    """One shard, and two phases at bert-tiny's rate. Of two workers, one has no row in the fifth update."""
     data = write_shards(tmp_path_factory.mktemp("shards"), sizes=(45,))
     second = {"max_steps": 2, "global_batch_size": 8, "learning_rate": 4e-3}
-    common = {"schedule.decay": "none", "later_phases": [second], "max_steps": 5, "learning_rate": 6e-3}
+    common = {"schedule.decay": "none", "later_phases": [second], "max_steps": 5, "learning_rate": 1e-2}
     return lambda run_dir, **more: pretrain_job(data, {**common, **more}, run_dir=run_dir)
 
 
@@ -58,10 +59,11 @@ def reference(job, tmp_path_factory):
 
 
 def by_the_formula(job, folder):
-    """The whole run in float64, with the six steps of LAMB written out."""
+    """The whole run in float64, with the six steps of LAMB written out: its weights, and which of them are touchy."""
     tasks = [(phase, make_task(phase, folder)) for phase in phases(job)]
     model = tasks[0][1].build_model().double()
     state = {name: [0, 0] for name, _ in model.named_parameters()}
+    touchy = dict.fromkeys(state, False)
     for name, parameter in model.named_parameters():
         parameter.data.copy_(tasks[0][1].initial_weight(name, parameter.shape))
     for phase, task in tasks:
@@ -69,42 +71,57 @@ def by_the_formula(job, folder):
             positions = np.arange(45)[(t - 1) * phase.global_batch_size :][: phase.global_batch_size]
             batch = task.splits["train"].batch(task.splits["train"].order(positions, seed=job.seed, epoch=0), None)
             model.zero_grad()
-            sum(value / batch.targets[term] for term, value in task.loss(model, batch.inputs).items()).backward()
+            inputs = batch.inputs
+            logits, following = model(
+                inputs["input_ids"], inputs["token_type_ids"], inputs["masked"], lengths=inputs["lengths"]
+            )
+            (F.cross_entropy(logits, inputs["labels"]) + F.cross_entropy(following, inputs["is_random"])).backward()
             clip = max(1, torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).norm())
             for name, parameter in model.named_parameters():
                 w, g, (m, v) = parameter.data, parameter.grad / clip, state[name]
                 m, v = state[name] = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
                 decay = 0 if "bias" in name or "LayerNorm" in name else 0.01
-                u = m / (1 - 0.9**t) / ((v / (1 - 0.999**t)).sqrt() + 1e-6) + decay * w
+                root = (v / (1 - 0.999**t)).sqrt()
+                touchy[name] |= ((0 < root) & (root < 1e-5)).numpy()
+                u = m / (1 - 0.9**t) / (root + 1e-6) + decay * w
                 trusted = (decay or job.optimizer.use_nvlamb) and w.norm() and u.norm()
                 w -= learning_rate(phase, t, phase.max_steps) * (w.norm() / u.norm() if trusted else 1) * u
-    return {name: parameter.detach().numpy() for name, parameter in model.named_parameters()}
+    return {name: parameter.detach().numpy() for name, parameter in model.named_parameters()}, touchy
 
 
-def largest_difference(ours, theirs):
-    assert ours.keys() == theirs.keys()
-    return max((np.abs(ours[name] - theirs[name]).max(), name) for name in ours)
+def assert_same_weights(ours, theirs, touchy):
+    """Within 1e-5, but for the few weights whose gradients happened to cancel to within ten times epsilon of zero.
+
+    Dividing by that magnifies fp32's rounding of the gradient a millionfold. Such a weight ends up to 1e-5 away
+    whenever a sum is taken in another order, also in one process, and which one it is depends on the processor.
+    """
+    assert ours.keys() == theirs.keys() == touchy.keys()
+    assert np.concatenate([mask.ravel() for mask in touchy.values()]).mean() < 0.005
+    for name, mask in touchy.items():
+        assert (np.abs(ours[name] - theirs[name]) < np.where(mask, 1e-4, 1e-5)).all(), name
 
 
-def test_two_phases_follow_the_formula(reference, tmp_path):
+@pytest.fixture(scope="module")
+def formula(job, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("formula")
+    return by_the_formula(job(folder), folder)
+
+
+def test_two_phases_follow_the_formula(reference, formula):
     """The moments carry over, while the bias correction starts again."""
     assert max(record["grad_norm"] for record in updates(reference)) > 1, "clipping is to be exercised"
-    expected = by_the_formula(trainnb.load_job(reference.path / "config.yaml"), tmp_path)
-    difference = largest_difference(weights(reference), expected)
-    assert difference[0] < 1e-5
+    assert_same_weights(weights(reference), *formula)
 
 
 @pytest.mark.parametrize("zero_stage", ["off", 1])
-def test_two_workers_make_the_same_updates(zero_stage, reference, job, tmp_path):
+def test_two_workers_make_the_same_updates(zero_stage, reference, formula, job, tmp_path):
     run = trainnb.train(job(tmp_path / "run", processes=2, micro_batch_size=4, zero_stage=zero_stage))
-    assert (run.summary["world_size"], run.summary["zero_stage"] or "off") == (2, zero_stage)
+    assert (run.summary["world_size"], run.summary["zero_stage"]) == (2, None if zero_stage == "off" else zero_stage)
     assert_same_losses(run, reference, tolerance=1e-5)
-    difference = largest_difference(weights(run), weights(reference))
-    assert difference[0] < 1e-5
+    assert_same_weights(weights(run), weights(reference), touchy=formula[1])
 
 
 def test_nvlamb_follows_the_formula_at_zero_3_with_offload(job, tmp_path):
     changes = {"optimizer.use_nvlamb": True, "deepspeed.offload_optimizer": True, "zero_stage": 3, "processes": 2}
     run = trainnb.train(sharded := job(tmp_path / "run", **changes))
-    difference = largest_difference(weights(run), by_the_formula(sharded, tmp_path))
-    assert difference[0] < 1e-5
+    assert_same_weights(weights(run), *by_the_formula(sharded, tmp_path))

@@ -17,12 +17,13 @@ import trainnb
 from trainnb.config.changes import phases
 from trainnb.config.errors import TrainnbError
 from trainnb.config.tasks.pretrain import Settings
-from trainnb.data import corpus, shards, windows
+from trainnb.data import corpus, parallel, shards, windows
 from trainnb.data.documents import read_documents, sentences
 from trainnb.data.order import micro_batches
 from trainnb.data.pairs import Document, make_pairs
 from trainnb.data.pretrain import inspect, load, spell
 from trainnb.data.windows import Span, Windows
+from trainnb.rundir.files import RunDir
 
 SAMPLE = Path(trainnb.__file__).with_name("samples") / "village" / "trades.txt"
 TEXT = "\n\n".join(SAMPLE.read_text().split("\n\n")[:60]) + "\n"
@@ -73,6 +74,9 @@ def test_names_pick_the_splits(tmp_path):
     assert "Not part of the corpus: extra.hdf5" in messages(pretrain_job(tmp_path))
     other = pretrain_job(tmp_path, {"task.train_files": "*_0.hdf5", "task.eval_files": "extra*"})
     assert inspect(other).rows == {"train": 34, "validation": 5}
+    for patterns, rows in [({"task.train_files": "wiki*"}, [45, 9]), ({"task.eval_files": "*training_1*"}, [25, 20])]:
+        assert list(inspect(pretrain_job(tmp_path, patterns)).rows.values()) == rows, "a shard to score was trained on"
+    assert "too small for global_batch_size=46" in messages(pretrain_job(tmp_path, global_batch_size=46))
     limited = pretrain_job(tmp_path, max_train_examples=30, max_eval_examples=2)
     assert ids_of(limited) == ids_of(pretrain_job(tmp_path))[:30] and inspect(limited).rows["validation"] == 2
     assert inspect(pretrain_job(tmp_path / "extra.hdf5", max_steps=0)).rows == {"validation": 5}
@@ -166,7 +170,7 @@ def test_a_truncated_shard_is_named_though_it_was_sound_before(keep, tmp_path):
 
 def test_a_scan_is_parallel_resumable_and_follows_the_content(tmp_path, monkeypatch):
     job = pretrain_job(write_shards(tmp_path / "a"))
-    monkeypatch.setattr(shards, "PARALLEL_BYTES", 0)
+    monkeypatch.setattr(parallel, "PARALLEL_BYTES", 0)
     (tmp_path / "a" / "wiki_training_2.hdf5").write_text("cut short")
     with pytest.raises(TrainnbError, match="wiki_training_2.hdf5"):
         inspect(job)
@@ -262,7 +266,7 @@ def test_an_interrupted_build_goes_on_and_equals_a_parallel_one(tmp_path, monkey
         resumed = ids_of(job)
     assert [int(name[-1]) for name in built[:5]] == [0, 1, 2, 2, 3] and len(built) == len(set(built)) + 1
     monkeypatch.setenv("TRAINNB_CACHE", str(tmp_path / "another cache"))
-    monkeypatch.setattr(shards, "PARALLEL_BYTES", 0)
+    monkeypatch.setattr(parallel, "PARALLEL_BYTES", 0)
     assert ids_of(job) == resumed
 
 
@@ -275,7 +279,38 @@ def test_a_run_keeps_its_tokenizer_for_resumes_later_phases_and_new_jobs(tmp_pat
     monkeypatch.setattr(corpus, "train_wordpiece", None)
     assert load(first, tmp_path / "run").vocabulary == vocabulary
     branch = trainnb.change(first, data=other, branch_from=tmp_path / "run" / "checkpoints" / "step-5")
-    assert load(branch).vocabulary == vocabulary
+    assert load(branch, tmp_path / "branch").vocabulary == vocabulary
+    shutil.rmtree(tmp_path / "run")
+    assert load(trainnb.change(branch, run_dir=tmp_path / "branch")).vocabulary == vocabulary
+
+
+def test_no_phase_reads_its_data_with_another_tokenizer(tmp_path):
+    wiki = "".join(
+        f"\n = Part {n} = \n\n{part.replace(' the ', ' the @-@ ')}\n" for n, part in enumerate(TEXT.split("\n\n"))
+    )
+    first, second = phases(text_job(tmp_path / "a.txt", wiki, later_phases=[{"task.documents": "blank_lines"}]))
+    assert load(first).vocabulary == load(second).vocabulary
+    with pytest.raises(TrainnbError, match="task.text_column cannot differ"):
+        trainnb.change(first, later_phases=[{"task.text_column": "body"}])
+    with pytest.raises(TrainnbError, match="the one that the shards were made with"):
+        load(phases(trainnb.change(first, later_phases=[{"data": write_shards(tmp_path / "shards")}]))[1])
+
+
+def test_a_cased_vocabulary_is_not_lowered_in_silence(tmp_path):
+    cased = text_job(tmp_path / "corpus" / "a.txt", overrides={"task.lowercase": False})
+    (tmp_path / "vocab.txt").write_text("\n".join(load(cased).vocabulary.tokens))
+    job = trainnb.change(cased, {"task.tokenizer": tmp_path / "vocab.txt"})
+    assert ids_of(job) == ids_of(cased) and "capitals" not in messages(job)
+    assert "set task.lowercase=false" in messages(trainnb.change(job, {"task.lowercase": True}))
+
+
+def test_a_run_inside_the_corpus_is_not_part_of_it(tmp_path):
+    text_job(tmp_path / "a.txt")
+    job, run = text_job(tmp_path, None), RunDir(tmp_path / "runs" / "first")
+    before = inspect(job)
+    run.control.mkdir(parents=True)
+    run.update_status(state="running")
+    assert inspect(job) == before
 
 
 def test_a_given_tokenizer_is_used_and_a_wrong_one_noticed(tiny_bert, tmp_path):

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoTokenizer, BertConfig, BertForMaskedLM,
 
 import trainnb
 from trainnb.config.errors import TrainnbError
-from trainnb.data.pretrain import load
+from trainnb.data.pretrain import inspect, load
 from trainnb.data.pretrain_model import bert_config
 from trainnb.models.pretraining import Pretrainer, pretraining_config, stock_model
 from trainnb.models.weights import fill, meta_parameters
@@ -161,7 +161,7 @@ def test_a_job_starts_from_nvidias_checkpoint(zipped, build, tmp_path):
     for name, parameter in model.named_parameters():
         assert parameter.equal(stock.get_parameter(name)[: len(parameter)].float()), name
     with pytest.raises(TrainnbError, match="Name the checkpoint: .*ckpt_7038.pt"):
-        build(model=path.parent)
+        inspect(pretrain_job(tmp_path / "data", model=path.parent))
     for change, expected in [({"hidden_size": 20}, "has the shape"), ({"num_hidden_layers": 1}, "has 2 layers")]:
         path.with_name("bert_config.json").write_text(json.dumps({**SIZES, **change}))
         with pytest.raises(TrainnbError, match=f"ckpt_7038.pt {expected}"):
@@ -186,6 +186,20 @@ def test_a_folder_gives_its_weights_or_only_its_configuration(build, tmp_path):
     new = build()[1].get_parameter(name)
     assert build({"task.new_weights": True}, model=tmp_path / "bert")[1].get_parameter(name).equal(new)
     assert build(model=tmp_path / "bert" / "config.json")[1].get_parameter(name).equal(new)
+
+
+def test_a_faulty_bert_config_is_named_by_the_check(tmp_path):
+    def findings(**changes):
+        values = {key: value for key, value in {**SIZES, **changes}.items() if value is not None}
+        (file := tmp_path / "bert_config.json").write_text(json.dumps(values))
+        job = pretrain_job(write_shards(tmp_path / "data"), model=file)
+        return "\n".join(map(str, trainnb.check(job).findings)).replace(f"{tmp_path}/", "")
+
+    assert "error" not in findings() and "bert_config.json" not in findings()
+    assert "error: bert_config.json has hidden_act='gleu'" in findings(hidden_act="gleu")
+    assert "error: bert_config.json has hidden_dropout_prob=10" in findings(hidden_dropout_prob=10)
+    assert "error: bert_config.json has hidden_size='18'" in findings(hidden_size="18")
+    assert "warning: bert_config.json has no num_hidden_layers" in findings(num_hidden_layers=None, num_layers=2)
 
 
 @pytest.mark.parametrize("lowercase", [True, False])

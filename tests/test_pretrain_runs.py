@@ -4,12 +4,18 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+import torch.distributed as dist
 from helpers import REPOSITORY, assert_identical, command, kill_at_step, losses, read_lines, updates
 from pretrain_fixtures import SIZES, pretrain_job, write_shards
 
 import trainnb
 from trainnb.rundir.checkpoints import list_checkpoints
+from trainnb.tasks.pretrain import make_task
+from trainnb.training.devices import select_device
+from trainnb.training.torch_engine import TorchEngine
 
 SAMPLE = Path(trainnb.__file__).with_name("samples") / "village" / "trades.txt"
 
@@ -49,10 +55,24 @@ def test_steps_are_numbered_through_while_the_schedule_restarts(whole):
     assert [row["id"] for row in read_lines(whole.path / "predictions.jsonl")] == list(range(20))
 
 
-def test_a_run_killed_in_phase_two_ends_where_the_whole_one_does(job, whole, tmp_path):
-    kill_at_step(job(tmp_path / "run"), 31)
-    assert 30 <= list_checkpoints(tmp_path / "run" / "checkpoints")[0].step < 80
-    run = trainnb.train(job(tmp_path / "run"))
+def failed_after(step, whole, folder):
+    """A copy of the whole run as it would be had it failed just after the checkpoint at `step`."""
+    shutil.copytree(whole.path, folder, ignore=shutil.ignore_patterns("model", "summary.json"))
+    (folder / "status.json").write_text(json.dumps({**whole.status, "state": "failed"}))
+    kept = [record for record in read_lines(folder / "metrics.jsonl") if record["step"] <= step + 2]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in kept))
+    for checkpoint in list_checkpoints(folder / "checkpoints"):
+        if checkpoint.step > step:
+            shutil.rmtree(checkpoint.path)
+    return folder
+
+
+def test_a_run_resumed_in_phase_one_and_killed_in_phase_two_ends_where_the_whole_one_does(job, whole, tmp_path):
+    folder = failed_after(15, whole, tmp_path / "run")
+    kill_at_step(job(folder), 36)
+    assert "Resuming from update 15:" in (folder / "logs" / "events.log").read_text()
+    assert 30 <= list_checkpoints(folder / "checkpoints")[0].step < 80
+    run = trainnb.train(job(folder))
     assert_identical(run, whole)
     assert run.summary["eval"] == whole.summary["eval"]
     *lines, summary = (line for line in dllogger(run) if line["step"] != "PARAMETER")
@@ -61,15 +81,29 @@ def test_a_run_killed_in_phase_two_ends_where_the_whole_one_does(job, whole, tmp
     assert summary["step"] == [] and summary["data"]["training_sequences_per_second"] > 0
 
 
-@pytest.mark.parametrize("step", [15, 20], ids=["in-phase-one", "at-the-boundary"])
-def test_a_run_resumes_from_any_checkpoint(step, job, whole, tmp_path):
-    folder = shutil.copytree(whole.path, tmp_path / "run", ignore=shutil.ignore_patterns("model", "summary.json"))
-    (folder / "status.json").write_text(json.dumps({**whole.status, "state": "failed"}))
-    for checkpoint in list_checkpoints(folder / "checkpoints"):
-        if checkpoint.step > step:
-            shutil.rmtree(checkpoint.path)
+def test_a_run_resumes_at_the_boundary(job, whole, tmp_path):
+    folder = failed_after(20, whole, tmp_path / "run")
     assert_identical(trainnb.train(job(folder)), whole)
-    assert f"Resuming from update {step}:" in (folder / "logs" / "events.log").read_text()
+    assert "Resuming from update 20:" in (folder / "logs" / "events.log").read_text()
+
+
+@pytest.mark.parametrize("precision, dtype", [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_gradients_are_sent_once_an_update_in_half_precision(precision, dtype, tmp_path, monkeypatch):
+    """DistributedDataParallel on a real process group, of one."""
+    job = pretrain_job(write_shards(tmp_path / "shards"), reduce_precision=precision)
+    task, sent, reduce = make_task(job, tmp_path), [], dist.all_reduce
+    monkeypatch.setattr(dist, "all_reduce", lambda tensor, **more: sent.append(tensor) or reduce(tensor, **more))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        engine = TorchEngine(task, job, select_device("cpu", 0), task.initial_weight, workers=2)
+        for row in range(3):
+            with engine.accumulating(last=row == 2):
+                inputs = task.splits["train"].batch(np.array([row]), None).inputs
+                engine.backward(sum(engine.forward(task.loss, inputs).values()))
+    finally:
+        dist.destroy_process_group()
+    assert {tensor.dtype for tensor in sent} == {dtype}
+    assert sum(map(torch.numel, sent)) == sum(map(torch.numel, engine.model.parameters()))
 
 
 def test_the_model_fills_masks_in_a_pipeline(whole):

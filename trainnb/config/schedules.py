@@ -14,12 +14,13 @@ from .job import Job
 def learning_rate(job: Job, step: int, total: int) -> float:
     """The rate of update `step`, counted from 1, in a phase of `total` updates."""
     schedule, peak = job.schedule, job.learning_rate
-    warmup = schedule.warmup_steps or (schedule.warmup_fraction or 0) * total
+    warmup = schedule.warmup_steps or round((schedule.warmup_fraction or 0) * total, 6)
     if step < warmup:
         rise = math.log(step) / math.log(warmup) if schedule.warmup_shape == "log" else step / warmup
         return schedule.start_rate + (peak - schedule.start_rate) * rise
     decay_from = warmup + schedule.hold_fraction * total
-    if schedule.decay == "none" or step <= decay_from or total == 1:  # A lone update is not to be spent at rate 0.
+    holding = step < decay_from if schedule.decay == "sqrt" else step <= decay_from
+    if schedule.decay == "none" or holding or total == 1:  # A lone update is not to be spent at rate 0.
         return peak
     if schedule.decay == "sqrt":
         left = math.sqrt(1 - step / total)

@@ -25,7 +25,7 @@ from .documents import read_documents, sentences, suffix_of
 from .lines import open_bytes
 from .order import Rows, derive_seed
 from .pairs import Document, Pair, hold_out, make_pairs
-from .shards import in_parallel
+from .parallel import in_parallel
 from .windows import Span
 from .wordpiece import WordPiece, read_wordpiece, train_wordpiece
 
@@ -56,14 +56,15 @@ def _size(paths: Sequence[Path]) -> int:
 # %% ../../nbs/data/corpus.ipynb #9fab14c9
 def tokenizer_key(paths: Sequence[Path], settings: Settings, size: int) -> str:
     """All that decides a trained tokenizer."""
-    return json.dumps([text_digest(paths), size, settings.lowercase, settings.documents, settings.text_column])
+    return json.dumps([text_digest(paths), size, settings.lowercase, settings.text_column])
 
 
 def trained_tokenizer(paths: Sequence[Path], settings: Settings, size: int) -> WordPiece:
     """A vocabulary of at most `size` tokens for the text in `paths`."""
 
     def texts() -> Iterable[str]:
-        return islice(read_documents(paths, settings, []), 0, None, max(1, math.ceil(_size(paths) / TOKENIZER_BYTES)))
+        documents = read_documents(paths, Settings(text_column=settings.text_column), [])
+        return islice(documents, 0, None, max(1, math.ceil(_size(paths) / TOKENIZER_BYTES)))
 
     def build(folder: Path) -> None:
         train_wordpiece(texts, size, lowercase=settings.lowercase).save(folder)

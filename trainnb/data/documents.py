@@ -18,7 +18,7 @@ from .lines import read_lines
 from .tables import TABLE_SUFFIXES, Column, read_table
 
 # %% ../../nbs/data/documents.ipynb #95a83cbc
-_STOP = re.compile(r"""[.!?]+["'”’)\]]*\s+(?=["“‘(\[]?\s?(\w))|[。！？।؟]+[”’」』）]*\s*""")
+_STOP = re.compile(r"""(?<![.!?])[.!?]+["'”’)\]]*\s+(?=["“‘(\[]?\s?(\w))|[。！？।؟]+[”’」』）]*\s*""")
 _ABBREVIATION = re.compile(r"(?:^|[\s.(])(?:[A-Z]|Mrs?|Ms|Dr|St|Prof|Gen|Sen|Gov|Jr|Sr|No|vs|Mt) ?$")
 _ENDED = re.compile(r"""[.!?。！？।؟]["'”’」』）)\] ]*$""")
 

@@ -26,13 +26,14 @@ from trainnb.data.pretrain_model import (
     bert_config,
     given_tokenizer,
     has_weights,
-    unknown_keys,
+    mistyped_keys,
     weights_source,
 )
 from .pretrain_sources import Source, check_text_fits, shard_source, text_source
 from .summary import DataSummary, data_source
 from .windows import Example, Windows, first_rows
 from .wordpiece import WordPiece, read_wordpiece
+from ..rundir.files import RunDir
 
 # %% ../../nbs/data/pretrain.ipynb #c28bfe7e
 @dataclass(frozen=True)
@@ -91,19 +92,22 @@ def _from_text(job: Job, splits: dict[str, list[Path]], vocabulary: WordPiece, t
 def load(job: Job, run: Path | None = None) -> Prepared:
     """The job's data, from the cache where it can be. `run` is the run directory, which keeps the tokenizer."""
     settings, data, config = job.settings(Settings), Path(data_source(job, SAMPLE)), bert_config(job)
-    files, text, kept = list_files(data), Path(settings.tokenizer_data or data), run and run / "tokenizer"
+    files, text, kept = list_files(data), Path(settings.tokenizer_data or data), run and RunDir(run).tokenizer
     sharded = any(map(is_shard, files))
     splits = shard_splits(data, files, settings, trains=job.max_steps != 0) if sharded else text_splits(data, files)
     if (vocabulary := given_tokenizer(job, text)) and kept:
         vocabulary.save(kept)
-    if vocabulary or sharded and any(map(is_shard, list_files(text))):
-        tokenizer_id = vocabulary.digest if vocabulary else ""
-    else:
-        vocabulary, tokenizer_id = _own_tokenizer(job, text, config, kept)
-    if vocabulary and not sharded:
-        prepared = _from_text(job, splits, vocabulary, tokenizer_id)
-    else:
+    if not sharded:
+        chosen = (vocabulary, vocabulary.digest) if vocabulary else _own_tokenizer(job, text, config, kept)
+        prepared = _from_text(job, splits, *chosen)
+    elif vocabulary or text == data or any(map(is_shard, list_files(text))):
         prepared = _from_shards(job, splits, vocabulary)
+    else:
+        raise TrainnbError(
+            f"The ids in the shards of {data} do not belong to a tokenizer trained on {text}. "
+            "Set task.tokenizer to the one that the shards were made with.",
+            field="task.tokenizer",
+        )
     if others := sorted(set(files).difference(*splits.values())):
         prepared.source.findings.append(Finding("note", "data", f"Not part of the corpus: {some_names(others)}."))
     return prepared
@@ -116,8 +120,10 @@ def _first(source: Source, split: str, rows: int) -> list[Example]:
 
 def inspect(job: Job) -> DataSummary:
     """Check every row that the job may use."""
+    if job.model and Path(job.model).exists() and not (job.init_from or job.branch_from):
+        weights_source(job)
     source = load(job).source
-    findings = [*unknown_keys(job), *source.findings]
+    findings = [*mistyped_keys(job), *source.findings]
     if job.data is None:
         findings.append(Finding("note", "data", "No data was given, so this uses the embedded, model-written sample."))
     rows = {name: source.rows(name) for name in source.spans}

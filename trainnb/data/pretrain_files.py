@@ -16,8 +16,13 @@ from ..config.errors import TrainnbError
 from ..config.tasks.pretrain import Settings
 from .documents import TEXT_SUFFIXES, suffix_of
 from .shards import SHARD_SUFFIXES
+from ..rundir.files import RunDir
 
 # %% ../../nbs/data/pretrain_files.ipynb #0743479e
+def _is_run(folder: RunDir) -> bool:
+    return folder.control.is_dir() or (folder.status.is_file() and folder.config.is_file())
+
+
 def list_files(source: Path) -> list[Path]:
     """The files under `source` that are not hidden, in an order that is the same on every machine."""
 
@@ -31,7 +36,7 @@ def list_files(source: Path) -> list[Path]:
     files, seen = [], {source.resolve()}
     for folder, folders, names in os.walk(source, onerror=refuse, followlinks=True):
         real = {Path(folder, name).resolve(): name for name in sorted(folders) if not name.startswith(".")}
-        folders[:] = [name for place, name in real.items() if place not in seen]
+        folders[:] = [name for place, name in real.items() if place not in seen and not _is_run(RunDir(place))]
         seen.update(real)
         files += [Path(folder, name) for name in names if not name.startswith((".", "~$"))]
     if broken := next((file for file in files if not file.is_file()), None):
@@ -54,12 +59,11 @@ def shard_splits(source: Path, files: Sequence[Path], settings: Settings, *, tra
     if list(files) == [source]:
         return {"train": [source]}
     shards = [file for file in files if is_shard(file)]
-    splits: dict[str, list[Path]] = {}
-    for shard in shards:
-        if fnmatchcase(shard.name, settings.train_files):
-            splits.setdefault("train", []).append(shard)
-        elif fnmatchcase(shard.name, settings.eval_files):
-            splits.setdefault("validation", []).append(shard)
+    patterns = settings.train_files, settings.eval_files
+    train, held = ({shard for shard in shards if fnmatchcase(shard.name, pattern)} for pattern in patterns)
+    if held < train and patterns != (Settings().train_files, Settings().eval_files):
+        train -= held
+    splits = {name: sorted(part) for name, part in {"train": train, "validation": held - train}.items() if part}
     if not splits or (trains and "train" not in splits):
         raise TrainnbError(
             f"No shard in {source} is named like task.train_files={settings.train_files!r}; "

@@ -91,6 +91,9 @@ def shard_source(job: Job, files: dict[str, list[Path]], config: dict[str, Any])
             findings.append(Finding("warning", "data", f"There are no rows in {some_names(empty)}."))
         if (total := sum(shard.rows for shard in shards)) < (1 if selection.part == "all" else 2):
             raise TrainnbError(f"The corpus is too small: {total} rows in {some_names(paths)}.", field="data")
+        if name == "train" and total < job.global_batch_size:
+            message = f"The shards are too small for global_batch_size={job.global_batch_size}: {total:,} rows"
+            findings.append(Finding("warning", "data", f"{message} in {some_names(paths)}. Every update is short."))
         if not (predictions := max(shard.largest["predictions"][0] for shard in shards)):
             raise TrainnbError(f"No token is masked in {some_names(paths)}: there is nothing to learn.", field="data")
         if selection.part == "carved":
@@ -124,9 +127,17 @@ def check_text_fits(settings: Settings, vocabulary: WordPiece, config: dict[str,
             raise TrainnbError(message, field=field)
 
 
+def _lost_case(vocabulary: WordPiece) -> Iterator[Finding]:
+    """A bare `vocab.txt` does not say that it is cased."""
+    capitals = sum(token != token.lower() for token in vocabulary.tokens if not token.startswith(("[", "<")))
+    if vocabulary.do_lower_case and capitals > 0.02 * len(vocabulary.tokens):
+        message = f"The text is lower-cased, but {capitals:,} of the tokenizer's tokens have capitals."
+        yield Finding("warning", "task.lowercase", f"{message} For a cased vocab.txt, set task.lowercase=false.")
+
+
 def text_source(job: Job, files: dict[str, list[Path]], vocabulary: WordPiece, tokenizer_id: str) -> Source:
     """The splits in raw text, which is paired now unless the cache has it."""
-    settings, findings, counts = job.settings(Settings), list[Finding](), None
+    settings, findings, counts = job.settings(Settings), list(_lost_case(vocabulary)), None
     spans, fingerprints = {}, {}
     for name, selection in choose_splits(job, files).items():
         paths = [path for source in selection.sources for path in files[source]]

@@ -77,8 +77,8 @@ def vocabulary_file(folder: Path) -> Path | None:
 def _from_json(path: Path) -> dict[str, Any]:
     content = read_object(path)
     model, normalizer = content.get("model") or {}, content.get("normalizer") or {}
-    if not isinstance(model, dict) or "max_input_chars_per_word" not in model:
-        raise TrainnbError(f"{path} is not a WordPiece tokenizer, which BERT needs.", field="task.tokenizer")
+    if not isinstance(model, dict) or (model.get("continuing_subword_prefix"), model.get("merges")) != ("##", None):
+        raise TrainnbError(f"{path} is not a WordPiece tokenizer with ## pieces, as BERT's is.", field="task.tokenizer")
     added = {token["content"]: token["id"] for token in content.get("added_tokens", ())}
     by_id = {number: token for token, number in {**model["vocab"], **added}.items()}
     tokens = tuple(by_id.get(number, f"[gap{number}]") for number in range(max(by_id, default=-1) + 1))

@@ -14,22 +14,23 @@ from torch import Tensor
 
 from ..config.errors import TrainnbError
 from ..data.hub import read_object
-from ..data.wordpiece import read_wordpiece, vocabulary_file
+from ..data.wordpiece import vocabulary_file
 from .pretraining import Pretrainer, pretraining_config, stock_model
 from .weights import InitialWeights, fill, meta_parameters
 
 # %% ../../nbs/models/mask_filler.ipynb #e70a1476
 class MaskFiller:
-    """A pretrained BERT. Move `model` to use an accelerator."""
+    """A pretrained BERT. Move `model` to use an accelerator. `tokenizer` is None if the shards came without one."""
 
     def __init__(self, folder: Path) -> None:
+        from transformers import BertTokenizer
+
         values = read_object(folder / "config.json")
         config = pretraining_config(values, next_sentence=values.get("architectures") == ["BertForPreTraining"])
         with meta_parameters():
             self.model = Pretrainer(stock_model(config)).eval()
         fill(self.model, InitialWeights(lambda: stock_model(config), folder, seed=0))
-        self.vocabulary = read_wordpiece(file) if (file := vocabulary_file(folder)) else None
-        self._tokenizer = self.vocabulary.tokenizer() if self.vocabulary else None
+        self.tokenizer = BertTokenizer.from_pretrained(folder) if vocabulary_file(folder) else None
 
     @torch.inference_mode()
     def logits(
@@ -45,17 +46,17 @@ class MaskFiller:
 
     def __call__(self, text: str, top_k: int = 5) -> list[Any]:
         """The likeliest tokens for the `[MASK]` in `text`; with several masks, such a list for each."""
-        if self.vocabulary is None or self._tokenizer is None:
+        if (tokenizer := self.tokenizer) is None:
             raise TrainnbError("This model was trained on shards without task.tokenizer. Call its logits() with ids.")
         if not isinstance(text, str) or "[MASK]" not in text:
             raise TrainnbError(f"Give a text with [MASK] in it, not {text!r:.80}.")
-        ids, tokens = torch.tensor([self._tokenizer.encode(text).ids]), self.vocabulary.tokens
+        ids = torch.tensor([tokenizer.encode(text, verbose=False)])
         if ids.numel() > (limit := self.model.config.max_position_embeddings):
             raise TrainnbError(f"The text has {ids.numel()} tokens, and the model takes at most {limit}.")
-        scores = self.logits(ids)[0].cpu()[ids == self.vocabulary.ids["[MASK]"]].float().softmax(-1)
-        best = scores[:, : len(tokens)].topk(min(top_k, len(tokens)))
+        scores = self.logits(ids)[0].cpu()[ids == tokenizer.mask_token_id].float().softmax(-1)
+        best, spell = scores[:, : len(tokenizer)].topk(min(top_k, len(tokenizer))), tokenizer.convert_ids_to_tokens
         fills = [
-            [{"token": token, "token_str": tokens[token], "score": score} for score, token in zip(*row, strict=True)]
+            [{"token": token, "token_str": spell(token), "score": score} for score, token in zip(*row, strict=True)]
             for row in zip(best.values.tolist(), best.indices.tolist(), strict=True)
         ]
         return fills[0] if len(fills) == 1 else fills

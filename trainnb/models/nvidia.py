@@ -6,7 +6,6 @@
 __all__ = ['nvidia_weights']
 
 # %% ../../nbs/models/nvidia.ipynb #8e546869
-import pickle
 import pickletools
 import zipfile
 from pathlib import Path
@@ -42,7 +41,7 @@ def _load(path: Path) -> Any:
     try:
         with torch.serialization.safe_globals([(_Inert, name) for name in _pickled_names(path)]):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except (pickle.UnpicklingError, zipfile.BadZipFile, ValueError, RuntimeError, EOFError, OSError):
+    except Exception:  # A damaged pickle can raise nearly anything.
         raise TrainnbError(
             f"{path} is damaged, or is not a checkpoint that can be read without running code from it.", field="model"
         ) from None

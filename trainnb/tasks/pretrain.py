@@ -90,10 +90,10 @@ class _Rows(Examples):
         lengths, counts = [len(example.ids) for example in examples], [len(example.labels) for example in examples]
         if self.job.fixed_shapes:
             inputs = padded_inputs(examples, fixed_length(max(lengths), self.most_tokens), self.most_predictions)
+        elif self.job.fast_path:
+            inputs = packed_inputs(examples)
         else:
-            inputs = (
-                packed_inputs(examples) if self.job.fast_path else padded_inputs(examples, max(lengths), max(counts))
-            )
+            inputs = padded_inputs(examples, max(lengths), max(counts))
         targets: dict[str, float] = {"masked_lm_loss": sum(counts)}
         if self.job.settings(Settings).next_sentence:
             inputs["is_random"] = torch.tensor([example.is_random for example in examples])
@@ -166,17 +166,14 @@ class Pretrain(Task):
             "shown": inputs["input_ids"].flatten()[inputs["masked"]],
         }
         records: list[Record] = [{} for _ in inputs["counts"]]
+        real = labels.cpu() != IGNORED
         for name, column in columns.items():
-            for record, part in zip(
-                records, column.cpu()[labels.cpu() != IGNORED].split(inputs["counts"]), strict=True
-            ):
+            for record, part in zip(records, column.cpu()[real].split(inputs["counts"]), strict=True):
                 record[name] = part.tolist()
         if following is not None:
             losses = F.cross_entropy(following, inputs["is_random"], reduction="none")
-            rows = zip(
-                records, losses.tolist(), following.argmax(-1).tolist(), inputs["is_random"].tolist(), strict=True
-            )
-            for record, loss, guess, is_random in rows:
+            pairs = losses.tolist(), following.argmax(-1).tolist(), inputs["is_random"].tolist()
+            for record, loss, guess, is_random in zip(records, *pairs, strict=True):
                 record.update(next_sentence_loss=loss, guess=guess, is_random=is_random)
         return records
 

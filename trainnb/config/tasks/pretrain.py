@@ -23,7 +23,10 @@ class Settings(TaskSettings):
 
     recipe = "bert_pretrain"
     scores = {"loss": "min", "masked_lm_loss": "min", "masked_lm_accuracy": "max"}
-    same_in_all_phases = ("next_sentence", "new_weights", "tokenizer", "tokenizer_data", "vocab_size", "lowercase")
+    same_in_all_phases = (
+        *("next_sentence", "new_weights"),
+        *("tokenizer", "tokenizer_data", "text_column", "vocab_size", "lowercase"),  # These decide the tokenizer.
+    )
 
     kind: Literal["pretrain"] = setting("pretrain", "The task.")
     next_sentence: bool = setting(True, "Add the next-sentence loss to the masked-LM loss.")
@@ -59,6 +62,9 @@ class Settings(TaskSettings):
         if self.tokenizer and self.tokenizer_data:
             raise ValueError("tokenizer and tokenizer_data are both set; keep one")
         return self
+
+    def takes_model_weights(self) -> bool:
+        return not self.new_weights
 
     def for_later_phases(self, data: str | None) -> dict[str, Any]:
         """A later phase may read other text, but it must read it with the first phase's tokenizer."""
