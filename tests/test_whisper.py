@@ -11,6 +11,7 @@ from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneratio
 from whisper_fixtures import make_checkpoint, make_corpus, tones
 
 from trainnb.config.errors import TrainnbError
+from trainnb.config.files import save_job
 from trainnb.config.presets import preset
 from trainnb.data.hub import HubUnreachable, model_folder
 from trainnb.data.whisper import inspect, prepare
@@ -139,16 +140,23 @@ def test_a_shortened_clip_does_not_depend_on_its_batch_mates(checkpoint, corpus)
 
 def test_weights_are_scored_in_the_window_they_were_trained_in(checkpoint, corpus, tmp_path):
     full = transcribe(*build(job_for(checkpoint, corpus)), range(5))
-    task, model = build(job_for(checkpoint, corpus, shorten_encoder=True, encoder_floor_seconds=0.5))
-    task.at_step(0)
-    assert transcribe(task, model, range(5)) == full
-    task.at_step(1)
-    short = transcribe(task, model, range(5))
-    assert short != full
+    shortened = {"shorten_encoder": True, "encoder_floor_seconds": 0.5}
+    task, model = build(job := job_for(checkpoint, corpus, **shortened))
 
-    folder = save(task, model, tmp_path)
+    def before_training(job):
+        (task := make_task(job, None)).at_step(0)
+        return transcribe(task, model, range(5))
+
+    short = transcribe(task, model, range(5))
+    assert before_training(job) == full != short
+    assert before_training(job_for(checkpoint, corpus, {"init_from": checkpoint}, **shortened)) == full
+
+    folder = save(task, model, tmp_path / "model")
+    save_job(job, tmp_path / "config.yaml")
     assert json.loads((folder / "config.json").read_text())[FLOOR_KEY] == 0.5
     assert transcribe(*build(job_for(folder, corpus, {"max_steps": 0})), range(5)) == short
+    for start in (tmp_path, folder, tmp_path / "checkpoints/step-00000001"):
+        assert before_training(job_for(checkpoint, corpus, {"init_from": start})) == short
     assert load_model(folder)([corpus / f"{number}.wav" for number in range(17, 22)], batch_size=2) == short
 
 
@@ -160,9 +168,10 @@ def test_a_pipeline_writes_what_was_scored(corpus, tmp_path, settings):
     task, model = build(job)
     recognise = pipeline("automatic-speech-recognition", str(save(task, model, tmp_path / "model")), device="cpu")
     clips, rows = prepare(job).corpus.splits["test"], [0, 1, 4]
-    greedy = {"num_beams": 1, "max_new_tokens": 24 - len(prepare(job).prompts["test"][0].prefix)}
-    texts = [recognise(clips.audio(row), generate_kwargs=greedy)["text"].strip() for row in rows]
+    texts = [recognise(clips.audio(row))["text"].strip() for row in rows]
     assert texts == transcribe(task, model, rows)
+    scored_again = build(job_for(tmp_path / "model", corpus, {"max_steps": 0}))
+    assert texts == transcribe(*scored_again, rows) == load_model(tmp_path / "model")(list(map(clips.audio, rows)))
     assert all(texts)
 
 
@@ -226,6 +235,27 @@ def test_pieces_cover_any_clip():
 def test_unknown_names(checkpoint, tmp_path, columns, settings, message):
     with pytest.raises(TrainnbError, match=message):
         inspect(job_for(checkpoint, make_corpus(tmp_path, tones(train=1, **columns)), **settings))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"later_phases": [{"task.freeze_encoder": True}]}, "task.freeze_encoder cannot differ between phases"),
+        ({"device": "hpu"}, "no fixed shapes"),
+        ({"fast_path": False, "task.shorten_encoder": True}, "needs fast_path"),
+    ],
+)
+def test_settings_that_cannot_be_kept(checkpoint, corpus, fields, message):
+    with pytest.raises(TrainnbError, match=message):
+        inspect(job_for(checkpoint, corpus, fields))
+
+
+def test_absent_weights_are_found_by_the_check(checkpoint, corpus, tmp_path):
+    with pytest.raises(TrainnbError, match="is one file"):
+        inspect(job_for(checkpoint / "model.safetensors", corpus))
+    folder = shutil.copytree(checkpoint, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    with pytest.raises(TrainnbError, match="has no model.safetensors"):
+        inspect(job_for(folder, corpus))
 
 
 def test_other_scripts_without_a_language(checkpoint, tmp_path):

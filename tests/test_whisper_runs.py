@@ -4,7 +4,6 @@ import json
 import re
 
 import pytest
-import torch
 from helpers import REPOSITORY, assert_same_losses, command, read_lines, updates, weights
 from safetensors.numpy import load_file
 from whisper_fixtures import make_checkpoint, make_corpus, tones
@@ -69,9 +68,7 @@ def test_a_frozen_shortened_encoder_under_zero_3_in_bf16(job, tmp_path):
     run = trainnb.train(trainnb.change(job, settings, run_dir=tmp_path, **layout))
     before, after = load_file(f"{job.model}/model.safetensors"), weights(run)
     assert before.keys() == after.keys()
-    # A frozen weight has no fp32 master copy, and may come back as bf16 rounded it.
-    rounded = {name: torch.from_numpy(value).bfloat16().float().numpy() for name, value in before.items()}
-    changed = {name for name, value in after.items() if ((value != before[name]) & (value != rounded[name])).any()}
+    changed = {name for name, value in after.items() if (value != before[name]).any()}
     assert changed == {name for name in before if name.startswith("model.decoder.")}
     assert [name for name, _ in texts(run)] == [f"clip{number}" for number in range(18, 23)]
 

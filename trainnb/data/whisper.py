@@ -23,13 +23,14 @@ from .audio_clips import Clips
 from .audio_corpus import Corpus, load_corpus
 from .audio_preview import preview_clips
 from .cache import cached
-from .hub import HubUnreachable, is_pretrained, model_folder
+from .hub import HubUnreachable, is_pretrained, model_folder, pretrained_folder
 from .order import Rows
 from .summary import DataSummary
 from .whisper_checkpoint import FLOOR_KEY, POSITIONS_A_SECOND, Checkpoint, find_checkpoint
 from .whisper_prompts import Prompt, prompt_columns, prompt_findings, row_prompts
 from .whisper_vocabulary import language_code
 from .whisper_weights import check_weights
+from ..rundir.files import RunDir, read_json
 
 # %% ../../nbs/data/whisper.ipynb #2d352cb6
 @dataclass(frozen=True)
@@ -83,10 +84,20 @@ def _within_window(corpus: Corpus, seconds: float) -> Corpus:
 
 def _within_decoder(corpus: Corpus, checkpoint: Checkpoint) -> tuple[Corpus, Transcripts]:
     transcripts = _transcripts(corpus.splits["train"], checkpoint)
-    room = checkpoint.config["max_target_positions"] - len(checkpoint.vocabulary.prefix("en", "transcribe"))
-    fits = transcripts.lengths <= room
-    corpus = _drop(corpus, "transcript_too_long", transcripts.lengths, room, "tokens")
+    fits = transcripts.lengths <= checkpoint.room
+    corpus = _drop(corpus, "transcript_too_long", transcripts.lengths, checkpoint.room, "tokens")
     return corpus, replace(transcripts, starts=transcripts.starts[fits], lengths=transcripts.lengths[fits])
+
+# %% ../../nbs/data/whisper.ipynb #b3a767f5
+def _first_floor(job: Job, config: dict[str, Any]) -> float | None:
+    if (start := job.init_from or job.branch_from) is None:
+        return config.get(FLOOR_KEY)
+    for folder in (Path(start), RunDir(start).model):
+        if stated := read_json(folder / "config.json"):
+            return stated.get(FLOOR_KEY)
+    run = RunDir(Path(start).parent.parent)
+    earlier = run.read_job().task if run.config.is_file() else None
+    return (earlier if isinstance(earlier, Settings) else job.settings(Settings)).floor
 
 # %% ../../nbs/data/whisper.ipynb #d07f3be4
 def _refuse_settings(job: Job, settings: Settings) -> None:
@@ -95,26 +106,29 @@ def _refuse_settings(job: Job, settings: Settings) -> None:
             language_code(settings.language)
         except TrainnbError as error:
             raise TrainnbError(f"task.language: {error}", field="task.language") from None
-    if job.fixed_shapes:
-        message = "Whisper has no fixed shapes, since its labels and its generation vary in length. Use another device."
+    if job.fixed_shapes or (job.fixed_shapes is None and job.device == "hpu"):
+        message = (
+            "Whisper has no fixed shapes, since its labels and its generation vary in length. Use another device than "
+            "Gaudi, or set fixed_shapes to false."
+        )
         raise TrainnbError(message, field="fixed_shapes")
     if settings.shorten_encoder and not job.fast_path:
         message = "task.shorten_encoder needs fast_path, since transformers' encoder takes only the full window."
         raise TrainnbError(message, field="task.shorten_encoder")
 
 
-def _idle_settings(job: Job, settings: Settings, config: dict[str, Any]) -> list[Finding]:
+def _idle_settings(job: Job, settings: Settings, config: dict[str, Any], first_floor: float | None) -> list[Finding]:
     findings = []
     if "encoder_floor_seconds" in settings.model_dump(exclude_defaults=True) and not settings.shorten_encoder:
         message = "task.encoder_floor_seconds has no effect without task.shorten_encoder."
         findings.append(Finding("warning", "task.encoder_floor_seconds", message))
-    if settings.shorten_encoder and FLOOR_KEY not in config and not (job.init_from or job.branch_from):
-        message = (
-            "The model has not been tuned to a shortened encoder, so before training it is scored in the full window."
+    if first_floor != settings.floor and (settings.shorten_encoder or job.max_steps != 0):
+        before, after = (
+            "in the full window" if floor is None else f"with an encoder shortened to {floor:g} s or more"
+            for floor in (first_floor, settings.floor)
         )
-        findings.append(Finding("note", "task.shorten_encoder", message))
-    if FLOOR_KEY in config and not settings.shorten_encoder and job.max_steps != 0:
-        message = "The model was tuned with a shortened encoder, and will now be trained in the full window."
+        then = "" if job.max_steps == 0 else f" This job trains them, and then scores them, {after}."
+        message = f"The weights that the job starts from were trained {before}, and are scored that way.{then}"
         findings.append(Finding("note", "task.shorten_encoder", message))
     for key in ("encoder_layerdrop", "decoder_layerdrop", "apply_spec_augment"):
         if config.get(key) and job.max_steps != 0:
@@ -130,6 +144,8 @@ class Prepared:
     checkpoint: Checkpoint
     prompts: dict[str, list[Prompt]]
     transcripts: Transcripts | None
+    first_floor: float | None
+    """The floor of the shortened encoder that the first weights were trained with, if they were."""
 
 
 def _read(job: Job) -> Prepared:
@@ -142,8 +158,9 @@ def _read(job: Job) -> Prepared:
     if "train" in corpus.splits:
         corpus, transcripts = _within_decoder(corpus, checkpoint)
     prompts = {name: row_prompts(clips, settings, checkpoint) for name, clips in corpus.splits.items()}
-    findings = prompt_findings(corpus, prompts, settings) + _idle_settings(job, settings, checkpoint.config)
-    return Prepared(corpus.noting(*findings), checkpoint, prompts, transcripts)
+    floor = _first_floor(job, checkpoint.config)
+    findings = prompt_findings(corpus, prompts, settings) + _idle_settings(job, settings, checkpoint.config, floor)
+    return Prepared(corpus.noting(*findings), checkpoint, prompts, transcripts, floor)
 
 
 def inspect(job: Job) -> DataSummary:
@@ -158,8 +175,7 @@ def inspect(job: Job) -> DataSummary:
 
 def prepare(job: Job) -> Prepared:
     """Fetch the model, scan the clips and tokenize the transcripts."""
-    if job.model is not None:
-        model_folder(job.model)
+    pretrained_folder(job)
     return _read(job)
 
 

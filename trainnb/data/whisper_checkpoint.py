@@ -16,7 +16,7 @@ from ..config.errors import TrainnbError
 from ..config.job import Job
 from ..config.tasks.whisper import Settings
 from .cache import file_key
-from .hub import HubUnreachable, is_pretrained, model_config, model_folder, read_object
+from .hub import HubUnreachable, is_pretrained, model_config, model_folder, read_object, tokenizer_folder
 from .whisper_vocabulary import Vocabulary, load_vocabulary
 
 # %% ../../nbs/data/whisper_checkpoint.ipynb #ee0fcbae
@@ -77,6 +77,11 @@ class Checkpoint:
     tokenizer_key: tuple[object, ...]
     """Changes when a file of the tokenizer does."""
 
+    @property
+    def room(self) -> int:
+        """How many tokens of text the decoder has positions for, after the prefix."""
+        return int(self.config["max_target_positions"]) - len(self.vocabulary.prefix("en", "transcribe"))
+
     def suppressed(self, key: str) -> tuple[int, ...]:
         """The tokens listed under `key`, which older checkpoints keep in their configuration."""
         tokens = self.generation.get(key, self.config.get(key)) or ()
@@ -99,17 +104,17 @@ def _optional(folder: Path, name: str) -> dict[str, Any]:
     return read_object(folder / name) if (folder / name).is_file() else {}
 
 
-def read_checkpoint(config: dict[str, Any], folder: Path, tokenizer_folder: Path) -> Checkpoint:
+def read_checkpoint(config: dict[str, Any], folder: Path, tokenizer: Path) -> Checkpoint:
     """The model of this whole `config`, with its other settings in `folder`."""
     generation, size = _optional(folder, "generation_config.json"), config["vocab_size"]
-    key = tuple(file_key(file) for pattern in _TOKENIZER_FILES for file in sorted(tokenizer_folder.glob(pattern)))
+    key = tuple(file_key(file) for pattern in _TOKENIZER_FILES for file in sorted(tokenizer.glob(pattern)))
     multilingual = generation.get("is_multilingual", _OPENAI.get(size) != "openai/whisper-tiny.en")
-    vocabulary = _vocabulary(tokenizer_folder, bool(multilingual), key)
+    vocabulary = _vocabulary(tokenizer, bool(multilingual), key)
     found = vocabulary.special["notimestamps"]
     expected = size - 1502 if size in _OPENAI else generation.get("no_timestamps_token_id", found)
     if found != expected or len(vocabulary.tokenizer) > size:
         raise TrainnbError(
-            f"The tokenizer in {tokenizer_folder} is another model's: it has {len(vocabulary.tokenizer)} tokens, and "
+            f"The tokenizer in {tokenizer} is another model's: it has {len(vocabulary.tokenizer)} tokens, and "
             f"the model has vocab_size={size}. Set task.tokenizer to {_OPENAI.get(size, 'its own')}.",
             field="task.tokenizer",
         )
@@ -136,15 +141,13 @@ def _tokenizer_folder(job: Job, own: Path | None, size: int) -> Path:
             f"The model brings no tokenizer, and none of OpenAI's has vocab_size={size}. Set task.tokenizer.",
             field="task.tokenizer",
         )
-    try:
-        return Path(name) if Path(name).is_dir() else model_folder(name, weights=False)
-    except TrainnbError as error:
-        raise type(error)(str(error).replace("model=", "task.tokenizer=", 1), field="task.tokenizer") from None
+    return tokenizer_folder(name)
 
 
 def find_checkpoint(job: Job) -> Checkpoint:
     """The job's model. Raises `HubUnreachable` if a part of it could not be fetched."""
-    own = None if job.model is None else model_folder(job.model, weights=False)
+    # Weights that should be on this machine are asked for now. The hub's are not fetched for a mere check.
+    own = None if job.model is None else model_folder(job.model, weights=Path(job.model).exists())
     if (stated := model_config(job)) is None:
         raise HubUnreachable(f"The configuration of model={job.model!r} could not be fetched.", field="model")
     config = whole_config(stated, "architecture" if own is None else "model")

@@ -35,8 +35,9 @@ def prompt_columns(settings: Settings) -> list[str]:
     return list(dict.fromkeys(filter(None, (settings.language_column, settings.task_column, "locale"))))
 
 
-def make_prompt(checkpoint: Checkpoint, language: str | None, task: str) -> Prompt:
-    """The prompt for a language, which defaults to the one that the model was fine-tuned on, else to English."""
+def make_prompt(checkpoint: Checkpoint, language: str | None, task: str | None) -> Prompt:
+    """What is not given is what the model was fine-tuned for, or else English and transcribing."""
+    task = task or checkpoint.generation.get("task") or "transcribe"
     known = language or checkpoint.generation.get("language")
     name = str(known or "en")
     prefix = checkpoint.vocabulary.prefix(name, task)
@@ -50,7 +51,7 @@ def _cells(clips: Clips, column: str | None) -> list[str]:
 def row_prompts(clips: Clips, settings: Settings, checkpoint: Checkpoint) -> list[Prompt]:
     """The prompt of each clip."""
     columns = (_cells(clips, column) for column in (settings.language_column, "locale", settings.task_column))
-    made: dict[tuple[str | None, str], Prompt] = {}
+    made: dict[tuple[str | None, str | None], Prompt] = {}
     prompts = []
     for row, (language, locale, task) in enumerate(zip(*columns, strict=True)):
         asked = language or settings.language or locale or None, task.lower() or settings.task

@@ -18,32 +18,19 @@ from torch.nn.functional import gelu, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import WhisperForConditionalGeneration
 
-from .bert_attention import Packing
+from . import bert_attention, speech_layers
 from .classifier import checkpoint_activations
 from .linear import dropout
 from .remade import remade
 
 # %% ../../nbs/models/whisper.ipynb #858bac07
-class _Clips:
-    """Moves between (clips, longest, width) and (all positions, width). Clips of one length need only a view."""
+class _Clips(speech_layers.Packing):
+    """A batch's positions. Clips of one length need no `mask`, and are padded by a mere view."""
 
     def __init__(self, positions: Sequence[int], device: torch.device) -> None:
-        self.shape = (len(positions), max(positions))
-        self.packing = Packing(np.array(positions), device)
-        self.mask: Tensor | None = None
-        self.index: Tensor | None = None
-        if min(positions) < max(positions):
-            real = torch.arange(max(positions)) < torch.tensor(positions)[:, None]
-            self.mask, self.index = real[:, None, None].to(device), real.flatten().nonzero()[:, 0].to(device)
-
-    def pack(self, padded: Tensor) -> Tensor:
-        flat = padded.flatten(0, 1)
-        return flat if self.index is None else flat.index_select(0, self.index)
-
-    def pad(self, packed: Tensor) -> Tensor:
-        if self.index is not None:
-            packed = packed.new_zeros(self.shape[0] * self.shape[1], packed.shape[1]).index_copy_(0, self.index, packed)
-        return torch.unflatten(packed, 0, self.shape)
+        super().__init__(positions, device)
+        self.mask = self.real[:, None, None] if self.ragged else None
+        self.attend = bert_attention.Packing(np.array(positions), device).attend
 
 
 class Cache:
@@ -88,7 +75,7 @@ def _encoder_layer(layer: Any, states: Tensor, clips: _Clips, lean: bool) -> Ten
         mixed = clips.pack(_attend(attention, queries, _heads(attention, keys), _heads(attention, values)))
     else:
         queries, keys, values = (part.unflatten(1, (attention.num_heads, -1)) for part in parts)
-        mixed = clips.packing.attend(queries, keys, values, attention.dropout * layer.training).flatten(1)
+        mixed = clips.attend(queries, keys, values, attention.dropout * layer.training).flatten(1)
     states = _feed_forward(layer, states + dropout(attention.out_proj(mixed), layer.dropout, layer.training), lean=lean)
     if states.dtype == torch.float16:  # The large checkpoints come close to overflowing here.
         limit = torch.finfo(torch.float16).max - 1000

@@ -16,7 +16,7 @@ from transformers import GenerationConfig, WhisperConfig, WhisperFeatureExtracto
 from ..config.errors import TrainnbError
 from ..data.whisper_checkpoint import FLOOR_KEY, POSITIONS_A_SECOND, Checkpoint
 from ..data.whisper_prompts import Prompt
-from .whisper_decoding import Decoding
+from .whisper_decoding import Rules
 
 # %% ../../nbs/models/whisper_files.ipynb #e1e23ece
 _ELSEWHERE = ("torch_dtype", "_name_or_path", "forced_decoder_ids", "max_length", FLOOR_KEY)
@@ -38,17 +38,15 @@ def stock_config(checkpoint: Checkpoint, *, dropout: float | None = None) -> Any
         raise TrainnbError(f"The model's configuration is not valid: {error}", field="model") from None
 
 # %% ../../nbs/models/whisper_files.ipynb #e63a27bd
-def decoding_rules(
-    checkpoint: Checkpoint, *, taught: Collection[int] = (), max_new_tokens: int | None = None
-) -> Decoding:
+def decoding_rules(checkpoint: Checkpoint, *, taught: Collection[int] = (), max_new_tokens: int | None = None) -> Rules:
     """The checkpoint's rules, for weights that were trained on the tokens `taught`."""
-    room = checkpoint.config["max_target_positions"] - len(checkpoint.vocabulary.prefix("en", "transcribe"))
+    limit = min(checkpoint.room, max_new_tokens or checkpoint.room)
     suppress = tuple(token for token in checkpoint.suppressed("suppress_tokens") if token not in taught)
     first = checkpoint.suppressed("begin_suppress_tokens")
-    return Decoding(checkpoint.vocabulary.end, min(room, max_new_tokens or room), suppress, first)
+    return Rules(checkpoint.vocabulary.end, limit, suppress, first)
 
 
-def _generation_config(checkpoint: Checkpoint, rules: Decoding, prompts: Collection[Prompt]) -> Any:
+def _generation_config(checkpoint: Checkpoint, rules: Rules, prompts: Collection[Prompt]) -> Any:
     from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
     vocabulary, special = checkpoint.vocabulary, checkpoint.vocabulary.special
@@ -60,6 +58,7 @@ def _generation_config(checkpoint: Checkpoint, rules: Decoding, prompts: Collect
         "no_timestamps_token_id": special["notimestamps"],
         "is_multilingual": vocabulary.multilingual,
         "max_length": checkpoint.config["max_target_positions"],
+        "num_beams": 1,  # As it was scored. Left to itself, a pipeline searches with five.
         "suppress_tokens": list(rules.suppress) or None,
         "begin_suppress_tokens": list(rules.suppress_first) or None,
     }
@@ -73,7 +72,7 @@ def _generation_config(checkpoint: Checkpoint, rules: Decoding, prompts: Collect
 
 # %% ../../nbs/models/whisper_files.ipynb #72f7a6c5
 def save_settings(
-    folder: Path, checkpoint: Checkpoint, config: Any, rules: Decoding, prompts: Collection[Prompt], floor: float | None
+    folder: Path, checkpoint: Checkpoint, config: Any, rules: Rules, prompts: Collection[Prompt], floor: float | None
 ) -> None:
     """Write all of a model's folder but the weights. `floor` is that of the shortened encoder it was trained with."""
     WhisperConfig.from_dict(config.to_dict() | ({} if floor is None else {FLOOR_KEY: floor})).save_pretrained(folder)

@@ -24,16 +24,15 @@ from ..config.tasks.whisper import Settings
 from ..data.audio import SAMPLE_RATE
 from ..data.audio_clips import Clips
 from ..data.error_rates import transcript_files
-from ..data.hub import is_pretrained, model_folder
+from ..data.hub import pretrained_folder
 from ..data.order import Rows
 from ..data.whisper import Transcripts, prepare
-from ..data.whisper_checkpoint import FLOOR_KEY
 from ..data.whisper_prompts import Prompt
 from ..data.whisper_scores import as_scored, whisper_scores
 from ..models.linear import speed_up
 from ..models.weights import InitialWeights
 from ..models.whisper import Whisper
-from ..models.whisper_decoding import Decoding, generate
+from ..models.whisper_decoding import Rules, generate
 from ..models.whisper_features import Window, log_mel
 from ..models.whisper_files import decoding_rules, save_settings, stock_config
 from .task import Batch, Draw, Examples, KeepGoing, Record, Task
@@ -109,8 +108,7 @@ class FineTuneWhisper(Task):
         self._job, self._settings, self._data = job, job.settings(Settings), prepare(job)
         settings, data, checkpoint = self._settings, self._data, self._data.checkpoint
         self._config = stock_config(checkpoint, dropout=job.dropout)
-        floor = settings.encoder_floor_seconds if settings.shorten_encoder else None
-        self._window = Window(self._config.num_mel_bins, self._config.max_source_positions, floor)
+        self._window = Window(self._config.num_mel_bins, self._config.max_source_positions, settings.floor)
         self._tuned = job.max_steps != 0
         self.splits = {
             name: _Training(clips, data.prompts[name], data.transcripts, self._window, checkpoint.vocabulary.end)
@@ -118,7 +116,7 @@ class FineTuneWhisper(Task):
             else _Scored(clips, data.prompts[name], clips.labelled)
             for name, clips in data.corpus.splits.items()
         }
-        source = model_folder(job.model) if job.model is not None and is_pretrained(job.model) else None
+        source = pretrained_folder(job)
         self._weights = InitialWeights(partial(WhisperForConditionalGeneration, self._config), source, seed=job.seed)
 
     def build_model(self) -> nn.Module:
@@ -138,11 +136,11 @@ class FineTuneWhisper(Task):
     def at_step(self, step: int) -> None:
         self._tuned = step > 0
 
-    def _usage(self, *, tuned: bool) -> tuple[Window, Decoding]:
+    def _usage(self, *, tuned: bool) -> tuple[Window, Rules]:
         """How weights have to be run, after this job's updates or before them."""
         checkpoint, transcripts, window = self._data.checkpoint, self._data.transcripts, self._window
-        if not (tuned or self._job.init_from or self._job.branch_from):
-            window = replace(window, floor_seconds=checkpoint.config.get(FLOOR_KEY))
+        if not tuned:
+            window = replace(window, floor_seconds=self._data.first_floor)
         taught = transcripts.vocabulary if tuned and transcripts is not None else ()
         return window, decoding_rules(checkpoint, taught=taught, max_new_tokens=self._settings.max_new_tokens)
 
@@ -169,11 +167,8 @@ class FineTuneWhisper(Task):
 
     def prediction(self, split: str, row: int, record: Record) -> Record:
         clips = self._data.corpus.splits[split]
-        return {
-            "id": clips.ids[row],
-            "text": record["text"],
-            **({"reference": clips.texts[row]} if clips.labelled else {}),
-        }
+        line, reference = {"id": clips.ids[row], "text": record["text"]}, clips.texts[row]
+        return line if reference is None else {**line, "reference": reference}
 
     def reports(self, split: str, records: list[Record]) -> dict[str, str]:
         return transcript_files(split, *as_scored(*self._texts(split, records)))

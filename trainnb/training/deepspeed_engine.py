@@ -95,8 +95,11 @@ class ZeroEngine(DeepSpeedEngine):
         if isinstance(self.optimizer, Lamb):
             trainable = [self.parameters[name] for name in self.trainable]
             self.optimizer.partition = zero_partition(self.optimizer, trainable, device.torch)
+        frozen = [name for name in self.parameters if name not in self.trainable and job.precision != "fp32"]
+        self.keepers = {name: index % team.size for index, name in enumerate(frozen)}
+        self.rounded_off: dict[str, Tensor] = {}
         if job.precision != "fp32":  # DeepSpeed made its master copy from rounded weights.
-            for name in self.trainable:
+            for name in self.parameters:
                 self.write(name, weights(name, self.shapes[name]).float())
 
     def step(self, rate: float) -> Tensor:
@@ -129,12 +132,19 @@ class ZeroEngine(DeepSpeedEngine):
         if parameter is None or not parameter.requires_grad:
             with self._whole(parameter, writer=None):
                 value = super().read(name).clone()
+            if name in self.keepers:
+                rest = self.rounded_off[name] if name in self.rounded_off else torch.empty(value.shape)
+                if self.team.size > 1:
+                    torch.distributed.broadcast(rest, self.keepers[name], group=self.team.group)
+                return value.float().cpu() + rest
             return value.float() if value.is_floating_point() else value
         getter = zero.safe_get_full_optimizer_state if moment else zero.safe_get_full_fp32_param
         whole: Tensor = getter(parameter, *([moment] if moment else []))
         return whole
 
     def write(self, name: str, value: Tensor, moment: str | None = None) -> None:
+        if self.keepers.get(name) == self.team.rank:
+            self.rounded_off[name] = (value - value.to(self.parameters[name].dtype)).float().cpu().contiguous()
         parameter = self.parameters.get(name)
         if parameter is not None and parameter.requires_grad:
             self._write_master(parameter, value, moment)

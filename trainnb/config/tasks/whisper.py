@@ -17,13 +17,14 @@ class Settings(AudioSettings):
 
     recipe = "whisper"
     scores = {"wer": "min", "cer": "min", "raw_wer": "min", "raw_cer": "min"}
+    same_in_all_phases = ("tokenizer", "freeze_encoder")
 
     kind: Literal["whisper"] = setting("whisper", "The task.")
     language: str | None = setting(
         None, "The spoken language of rows that name none. Default: their `locale`, the model's, or English."
     )
-    task: Literal["transcribe", "translate"] = setting(
-        "transcribe", "Write what is said, or its English translation, for rows that name no task."
+    task: Literal["transcribe", "translate"] | None = setting(
+        None, "Write what is said, or its English translation. Default: the model's task, or `transcribe`."
     )
     language_column: str | None = setting("language", "The column with each row's language; null to read none.")
     task_column: str | None = setting("task", "The column with each row's task; null to read none.")
@@ -40,3 +41,8 @@ class Settings(AudioSettings):
     max_new_tokens: int | None = setting(
         None, "Stop generating after this many tokens for one window. Default: the decoder's positions.", ge=1
     )
+
+    @property
+    def floor(self) -> float | None:
+        """The floor of the shortened encoder, in seconds; None in the full window."""
+        return self.encoder_floor_seconds if self.shorten_encoder else None
