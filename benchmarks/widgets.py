@@ -16,9 +16,10 @@ from functools import partial
 
 import trainnb
 from trainnb.config.files import preset_files
+from trainnb.config.job import Job
 from trainnb.rundir.files import RunDir
 from trainnb.rundir.metrics import Follower
-from trainnb.widgets.editor import Editor
+from trainnb.widgets.editor import Editor, edit
 from trainnb.widgets.monitor import Monitor
 
 LINE = (
@@ -33,15 +34,33 @@ def milliseconds(action: Callable[[], object]) -> float:
     return 1000 * (time.process_time() - start)
 
 
-def type_batch(editor: Editor, size: int) -> None:
-    editor.form.boxes["global_batch_size"].value = str(size)
+class NowhereShown:
+    """Stands for a cell's output, so that the static form is made too."""
+
+    def update(self, content: dict[str, str], *, raw: bool) -> None:
+        pass
+
+
+def settle(editor: Editor) -> None:
+    """Wait until the form shows the full check."""
+    assert editor.widget and editor._outlook
     editor._outlook.done.wait()
 
 
-def time_edits(label: str, job: trainnb.Job) -> None:
-    editor = trainnb.edit(job)
-    opening = milliseconds(lambda: (editor.widget, editor._outlook.done.wait()))
-    editor._outputs.append(type("Output", (), {"update": lambda *_, **__: None})())  # So the static form is made too.
+def type_batch(editor: Editor, size: int) -> None:
+    editor.form.boxes["global_batch_size"].value = str(size)
+    settle(editor)
+
+
+def first_view(monitor: Monitor) -> None:
+    assert monitor.widget
+    monitor.refresh()
+
+
+def time_edits(label: str, job: Job) -> None:
+    editor = edit(job)
+    opening = milliseconds(partial(settle, editor))
+    editor._outputs.append(NowhereShown())
     times = [milliseconds(partial(type_batch, editor, job.global_batch_size + 32 * more)) for more in range(1, 8)]
     print(f"{label:<26} open {opening:5.0f}, edit {statistics.median(times):3.0f}, worst {max(times):3.0f} ms")
 
@@ -61,8 +80,8 @@ def time_monitor(steps: int) -> None:
         files = RunDir(folder)
         log_updates(files, range(1, steps + 1))
         monitor = Monitor(trainnb.Run(folder))
-        first = milliseconds(lambda: (monitor.widget, monitor.refresh()))
-        times = []
+        first = milliseconds(partial(first_view, monitor))
+        times: list[float] = []
         for start in range(steps + 1, steps + 71, 10):
             log_updates(files, range(start, start + 10))
             times.append(milliseconds(monitor.refresh))
@@ -75,7 +94,7 @@ def time_monitor(steps: int) -> None:
         print(f"refresh {statistics.median(times):.0f} ms; json.loads of every line {peer:.0f} ms")
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="the TNEWS folder, to time edits of a job with real data too")
     parser.add_argument("--steps", type=int, default=1_000_000)
@@ -85,3 +104,7 @@ if __name__ == "__main__":
     if arguments.data:
         time_edits("tnews with its data", trainnb.preset("tnews", data=arguments.data))
     time_monitor(arguments.steps)
+
+
+if __name__ == "__main__":
+    main()

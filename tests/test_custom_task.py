@@ -51,12 +51,15 @@ def test_one_and_two_workers_agree(tmp_path):
     assert trainnb.load_model(two).keys() == {"0.weight", "2.weight", "2.bias"}
 
 
-def test_it_resumes_after_a_kill_though_it_is_pickled_anew(tmp_path):
-    settings = dict(max_steps=600, checkpoint_every=7, eval_every=0)
-    kill_at_step(job(tmp_path / "killed", **settings), 10)
+def test_a_killed_run_is_pickled_anew_resumes_and_equals_a_submitted_one(tmp_path):
+    settings = dict(max_steps=600, eval_every=0)
+    (tmp_path / "site.yaml").write_text("scheduler: none\n")
+    whole = trainnb.submit(job(tmp_path / "whole", **settings), cluster=tmp_path / "site.yaml")
+    assert whole.wait(600)["state"] == "finished", whole.logs()
+    kill_at_step(job(tmp_path / "killed", checkpoint_every=7, **settings), 10)
     resumed = trainnb.train(job(tmp_path / "killed", **settings))
     assert "Resuming from update" in (resumed.path / "logs/events.log").read_text()
-    assert_identical(resumed, trainnb.train(job(tmp_path / "whole", **settings)))
+    assert_identical(resumed, whole)
     with pytest.raises(trainnb.TrainnbError, match="task.version was 1 and is now 2"):
         trainnb.train(trainnb.change(resumed.job, {"task.version": 2}))
 

@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .comparison import Comparison, compare
 from .run import Run
 from .submission import Earlier, Source, earlier_runs, is_due, make_order, recipe_and_job
 from ..cluster.dispatch import dispatch
@@ -68,32 +69,20 @@ class Sweep:
     def runs(self) -> list[Run]:
         return [Run(self.path / name) for name in self._points]
 
-    def rows(self) -> list[dict[str, Any]]:
-        """Each run's settings, state and validation scores."""
-        rows = []
-        for run, point in zip(self.runs, self._points.values(), strict=True):
-            status, summary = run.status, run.summary or {}
-            scores = {
-                f"eval.{name}": value
-                for name, value in (summary.get("eval") or {}).items()
-                if isinstance(value, int | float)
-            }
-            row = {**point, "state": status["state"], "step": status["step"], **scores}
-            rows.append({**row, "samples_per_second": summary.get("samples_per_second"), "run_dir": str(run.path)})
-        return rows
+    def compare(self) -> Comparison:
+        return compare({name: self.path / name for name in self._points})
 
+    @property
     def table(self) -> "pd.DataFrame":
-        """`rows`, as a data frame."""
-        import pandas as pd
-
-        return pd.DataFrame(self.rows())
+        """Each run's state, validation scores and settings, as `trainnb.runs` has them."""
+        return self.compare().table()
 
     def wait(self, timeout: float | None = None) -> "pd.DataFrame":
         """Wait until every run has ended, one way or another, and give the table."""
         start = time.monotonic()
         for run in self.runs:
             run.wait(None if timeout is None else max(0, timeout - (time.monotonic() - start)))
-        return self.table()
+        return self.table
 
     def cancel(self) -> None:
         """Cancel every run, the last first, so that none starts in the place of another."""
@@ -101,7 +90,7 @@ class Sweep:
             run.cancel()
 
     def __repr__(self) -> str:
-        return f"{self.path}\n{self.table().drop(columns='run_dir').to_string(index=False)}"
+        return f"{self.path}\n{self.table.to_string(index=False)}"
 
 # %% ../../nbs/api/sweeps.ipynb #3d3f6853
 def sweep(

@@ -7,8 +7,9 @@ __all__ = ['Custom', 'make_task', 'load_model']
 
 # %% ../../nbs/tasks/custom.ipynb #8e546869
 import pickle
+import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from torch import Tensor, nn
 from ..config.errors import TrainnbError
 from ..config.job import Job
 from ..config.tasks.custom import Settings
-from ..data.custom import CustomTask, contents
+from ..data.custom import PYTHON, CustomTask, contents
 from ..data.order import Rows
 from ..data.splits import choose_splits
 from ..models.linear import speed_up
@@ -45,6 +46,8 @@ class _Rows(Examples):
         starts = np.cumsum([0, *map(len, self.sources)])
         places = zip(np.searchsorted(starts, self.chosen[rows], "right") - 1, self.chosen[rows], strict=True)
         batch = self.task.collate([self.sources[source][int(row - starts[source])] for source, row in places])
+        if not isinstance(batch, Mapping):
+            raise TrainnbError(f'collate gave a {type(batch).__name__}. Give a dictionary, as in {{"x": x, "y": y}}.')
         counted = self.task.targets(batch)
         targets = len(rows) if counted is None else int(counted)
         return Batch({**batch, _COUNTS: (len(rows), targets)}, {"loss": targets}, tokens=targets)
@@ -74,15 +77,15 @@ class Custom(Task):
         self.task, job = task, task.job
         data = task.data()
         if contents(data) != job.settings(Settings).contents:
-            message = (
-                f"{type(task).__name__}.data gave a worker other examples than the kernel. Seed what is random in it."
-            )
+            advice = "Seed what is random in it; if its files have changed, attach the task again."
+            message = f"{type(task).__name__}.data gave a worker other examples than the kernel. {advice}"
             raise TrainnbError(message, field="data")
         self.splits = {}
         for name, selection in choose_splits(job, data).items():
             sources = [data[source] for source in selection.sources]
             self.splits[name] = _Rows(task, sources, selection.rows(sum(map(len, sources))))
-        torch.manual_seed(job.seed)
+        for seed in (torch.manual_seed, np.random.seed, random.seed):  # Workers never exchange their first weights.
+            seed(job.seed % 2**32)
         self._model = _adjust(task.model(), job)
         self._weights = {name: parameter.detach().cpu() for name, parameter in self._model.named_parameters()}
 
@@ -101,7 +104,10 @@ class Custom(Task):
 
     def predict(self, model: nn.Module, inputs: dict[str, Any], keep_going: KeepGoing) -> list[Record]:
         rows, targets = inputs[_COUNTS]
-        lines = self.task.predict(model, _own(inputs)) or [{}] * rows
+        predicted = self.task.predict(model, _own(inputs))
+        lines = [{}] * rows if predicted is None else predicted
+        if len(lines) != rows or not all(isinstance(line, Mapping) for line in lines):
+            raise TrainnbError(f"predict should give a dictionary for each of its {rows} examples, not {lines!r:.80}.")
         # Only the batch's sum is known, so its rows share it equally.
         share = {"loss": self.loss(model, inputs)["loss"].item() / rows, "targets": targets / rows}
         return [{**share, "line": line} for line in lines]
@@ -128,7 +134,10 @@ def _own(inputs: dict[str, Any]) -> dict[str, Any]:
 
 def make_task(job: Job, folder: Path) -> Custom:
     """Load the pickled task, which runs its code."""
-    paths, pickled = pickle.loads(Path(job.settings(Settings).code or "").read_bytes())
+    python, paths, pickled = pickle.loads(Path(job.settings(Settings).code or "").read_bytes())
+    if python != PYTHON:
+        message = f"The task was attached under Python {python}, and the workers have {PYTHON}. Attach it under theirs."
+        raise TrainnbError(message, field="task.code")
     sys.path += [path for path in paths if path not in sys.path]
     return Custom(pickle.loads(pickled)(job))
 

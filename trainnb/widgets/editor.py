@@ -21,14 +21,14 @@ from ..api.submission import submit
 from ..config.display import job_facts, preset_of
 from ..config.errors import Finding, TrainnbError, suggest
 from ..config.files import load_job, load_preset, preset_files, save_job
-from ..config.html import facts_html, findings_html
+from ..config.html import facts_html, findings_html, plain
 from ..config.job import Job
 from .background import train_in_background
 from .draft import Draft
 from .form import Form
 from .monitor import watch
 from .outlook import TITLES, Outlook, pages
-from .view import View, error_html, plain, sendable, styled
+from .view import View, error_html, sendable, styled
 
 if TYPE_CHECKING:
     from trainnb.cluster.scripts.importing import ImportedScript

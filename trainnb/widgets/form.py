@@ -16,9 +16,10 @@ import ipywidgets as w
 
 from ..config.display import changed, origin, preset_of, spell
 from ..config.fields import marks
+from ..config.html import plain
 from .draft import Draft
 from .typed import choices, is_block
-from .view import plain, sendable, styled
+from .view import sendable, styled
 
 # %% ../../nbs/widgets/form.ipynb #4e69d25f
 COMMON = (
@@ -29,7 +30,7 @@ COMMON = (
 
 def groups(draft: Draft) -> dict[str, list[str]]:
     """The paths in each group, by its title. The preset is picked above the form, and decides the kind of task."""
-    found: dict[str, list[str]] = {"Common": list(COMMON)}
+    found: dict[str, list[str]] = {"Common": list(COMMON), "Training": [], "Running and logging": []}
     for path, field in draft.fields.items():
         if path not in (*COMMON, "preset", "task.kind"):
             own = "Running and logging" if marks(field).get("role") == "execution" else "Training"

@@ -18,12 +18,12 @@ from tqdm import tqdm
 
 from ..api.run import Run
 from ..config.errors import Finding
-from ..config.html import findings_html
+from ..config.html import findings_html, plain
 from ..rundir.files import RunDir
 from ..rundir.metrics import tail
 from .charts import chart, side_by_side
 from .history import History
-from .view import View, code_html, error_html, nearby, plain, sendable, styled
+from .view import View, code_html, error_html, nearby, sendable, styled
 
 # %% ../../nbs/widgets/monitor.ipynb #a0d5896b
 def is_over(status: dict[str, Any]) -> bool:
@@ -151,11 +151,11 @@ class Monitor(View):
         self._following = False
 
     def _stop(self, _: Any) -> None:
+        self.stop_button.description = "Stopping..."  # First: the run may end before `cancel` returns.
         try:
             self.run.cancel()
-            self.stop_button.description = "Stopping..."
         except Exception as error:
-            self.problem.value = sendable(error_html(error))
+            self.stop_button.description, self.problem.value = "Stop", sendable(error_html(error))
         self._wake.set()
 
     def close(self) -> None:

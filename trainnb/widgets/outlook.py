@@ -57,9 +57,11 @@ def _memory_bars(check: Check) -> str:
 
 
 def plan_html(check: Check) -> str:
-    """The findings, the batch arithmetic, the memory forecast and the learning rate."""
+    """Errors and warnings; the batch arithmetic, the memory forecast and the learning rate; and then notes."""
     rate = chart("Learning rate", rate_curves(check), from_zero=True, size=(400, 140))
-    return findings_html(check.findings) + facts_html(describe(check)) + _memory_bars(check) + side_by_side([rate])
+    problems = findings_html(finding for finding in check.findings if finding.level != "note")
+    notes = findings_html(finding for finding in check.findings if finding.level == "note")
+    return problems + facts_html(describe(check)) + _memory_bars(check) + side_by_side([rate]) + notes
 
 # %% ../../nbs/widgets/outlook.ipynb #cdb30aea
 TITLES = ("Plan", "DeepSpeed", "Batch script", "YAML", "papermill")
