@@ -153,10 +153,12 @@ def test_apptainer(cluster, config, local, recipe, tmp_path, monkeypatch):
     assert_ran_on_both_nodes(run, local)
 
 
-def test_restarts_and_a_chain(cluster, config, local, recipe, tmp_path):
+def test_restarts_and_a_chain(cluster, config, local, recipe, tmp_path, monkeypatch):
     """One job meets its time limit, preemption and the loss of a node. Another waits through all three."""
     site = write_profile(tmp_path, partition="scavenge")
-    run = trainnb.submit(recipe, config=config(), nodes=2, cluster=site)
+    with monkeypatch.context() as patch:
+        patch.setenv("SLURM_TIME_FORMAT", "%a %T")  # The job inherits it, and must still see that it is preempted.
+        run = trainnb.submit(recipe, config=config(), nodes=2, cluster=site)
     second = trainnb.submit(recipe, config=config("second", max_steps=2, init_from=run.path), after=run)
     with held_in_mid_run(run, attempt=1):
         cluster.slurm("scancel", "--batch", "--signal=USR1", run.job_id)
@@ -177,6 +179,7 @@ def test_restarts_and_a_chain(cluster, config, local, recipe, tmp_path):
     assert (
         log.count("Starting Slurm job") == 4 and "Restarting: the time limit" in log and "Restarting: preempted" in log
     )
+    assert log.count("Resuming from update") == 3
     assert second.wait(600)["state"] == "finished"
 
 
@@ -234,8 +237,9 @@ def test_snapshot_and_a_failed_first_job(cluster, config, tmp_path):
     second = trainnb.submit(recipe, config=config("second"), after=run)
     assert (run.status["state"], run.status["reason"][:7], run.job.seed) == ("queued", "JobHeld", 5)
     assert trainnb.submit(recipe, config=job, cluster=site).job_id == run.job_id
-    with pytest.raises(TrainnbError, match="queued with another job: seed was 5"):
-        trainnb.submit(recipe, config=job, seed=6)
+    for changes, message in [({"seed": 6}, "seed was 5"), ({"nodes": 2}, "nodes was null and is now 2")]:
+        with pytest.raises(TrainnbError, match=f"under way with other settings: {message}"):
+            trainnb.submit(recipe, config=job, **changes)
     with pytest.raises(TrainnbError, match=f"has been submitted, as Slurm job {run.job_id}"):
         trainnb.train(trainnb.load_job(job))
     for path in (recipe, job, site, tmp_path / "other.py"):
@@ -298,6 +302,16 @@ def test_unreachable_host(cluster, config, recipe, tmp_path):
     submit = cluster.on("head", Path(sys.executable).with_name("trainnb"), "submit", recipe, "-p", "config", job)
     done = subprocess.run(submit, capture_output=True, text=True)
     assert done.returncode == 1 and "node9: ssh: Could not resolve" in done.stderr and "node1" not in done.stderr
+
+
+@pytest.mark.parametrize("asked", ["--exclusive", "--gpus=4", "--gpus-per-node=2", "--gres=gpu:2 --cpus-per-gpu=2"])
+def test_workers_see_their_gpus_on_fewer_nodes_than_the_job_has(cluster, tmp_path, asked):
+    code = "import os, subprocess; from trainnb.cluster.allocation import *; job = current_allocation(); "
+    code += "step = srun(job, job.hosts()[:1], 2, {}) + ['printenv', 'CUDA_VISIBLE_DEVICES']; "
+    code += "subprocess.run(step, env=step_environment(os.environ))"
+    wrap = shlex.join([sys.executable, "-c", code])
+    cluster.slurm("sbatch", "--wait", "-N2", *asked.split(), f"--output={tmp_path}/out.log", f"--wrap={wrap}")
+    assert (tmp_path / "out.log").read_text().split() == ["0,1", "0,1"]
 
 
 def test_mistakes_inside_an_allocation(cluster, config, tmp_path):

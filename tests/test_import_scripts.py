@@ -297,7 +297,7 @@ def test_secrets_are_not_copied(read):
     imported = read(
         f"""#SBATCH --export=ALL,WANDB_API_KEY=s3cret
 export HF_TOKEN=s3cret OTHER=${{API_KEY:-s3cret}} COPY=$HF_TOKEN HUB={token}
-export https_proxy=http://me:s3cret@proxy:3128
+export https_proxy=http://me:s3cret@proxy:3128 WANDB={"5ec7e7ab" * 5}
 DB_PASSWORD=s3cret; UNUSED={token}; K1={"s3cret" * 6}; LINE="--token s3cret"
 wandb login s3cret
 source login.sh --token s3cret
@@ -307,7 +307,8 @@ srun --export=MY_TOKEN=s3cret apptainer exec --env HF_TOKEN=s3cret i.sif python 
   --deepspeed ds.json --run_name $HF_TOKEN --dataset_name https://me:s3cret@host/data --password=s3cret"""
     )
     written = "".join(path.read_text() for path in imported.save("job.yaml").values())
-    assert "s3cret" not in written + json.dumps(imported.as_dict()) + repr(imported)
+    shown = written + json.dumps(imported.as_dict()) + repr(imported)
+    assert "s3cret" not in shown and "5ec7e7ab" not in shown
     assert imported.plan["zero_stage"] == 1 and "HF_TOKEN" in [finding.field for finding in imported.findings]
 
 

@@ -56,6 +56,7 @@ def test_tnews_under_lightning(original):
         found[141] == "--gradient_clip_val 0.1 conflicts with DeepSpeed's gradient_clipping=1.0 (line 46), which wins."
     )
     assert any(item.message.startswith("line 65") and "old name" in item.message for item in imported.findings)
+    assert any("the image needs Python 3.11" in item.message for item in imported.findings)
     site = imported.profile
     assert (site.container.runtime, site.accelerators, site.cpus_per_node, imported.unread) == (
         "singularity",

@@ -9,6 +9,8 @@ import pytest
 from helpers import Training, assert_identical, assert_same_losses, last_step, read_lines, updates, weights
 
 import trainnb
+from trainnb.rundir.files import RunDir
+from trainnb.rundir.resume import place_checkpoints
 
 CONSTANT = {"schedule": {"decay": "none", "warmup_steps": 3}, "checkpoints.monitor": None}
 ZERO_3 = dict(zero_stage=3, processes=2, micro_batch_size=4)
@@ -44,13 +46,10 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_from_zero_3_to_plain_torch_and_back(job, reference, tmp_path):
-    trainnb.train(job(tmp_path / "run", max_steps=3, **ZERO_3))
-    trainnb.train(job(tmp_path / "run", max_steps=6))
-    assert_same_losses(trainnb.train(job(tmp_path / "run", **ZERO_3)), reference)
-
-
-def test_from_plain_torch_to_zero_2(job, reference, begun):
+def test_from_plain_torch_to_zero_3_and_back_and_to_zero_2(job, reference, begun):
+    """Each engine updates with the moments that it has restored, and the next loss shows that update."""
+    trainnb.train(job(begun, max_steps=7, **ZERO_3))
+    trainnb.train(job(begun, max_steps=8))
     assert_same_losses(trainnb.train(job(begun, zero_stage=2, processes=2)), reference)
 
 
@@ -135,18 +134,27 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-def test_a_full_disk_during_a_save_loses_nothing(job, reference, small_disk, tmp_path):
-    elsewhere = {"checkpoints.directory": small_disk}
-    first = trainnb.train(job(tmp_path / "run", elsewhere, max_steps=4))
-    assert first.checkpoints[0].resolve().is_relative_to(small_disk)
+def test_checkpoints_on_another_file_system(job, begun, tmp_path):
+    elsewhere = job(None, {"checkpoints.directory": tmp_path / "scratch"})
+    with pytest.raises(trainnb.TrainnbError, match="Move that folder into"):
+        place_checkpoints(RunDir(begun), elsewhere)
+    shutil.rmtree(begun / "checkpoints")
+    place_checkpoints(RunDir(begun), elsewhere)
+    assert (begun / "checkpoints").resolve(strict=True).parent == tmp_path / "scratch"
+
+
+def test_a_full_disk_during_a_save_loses_nothing(job, reference, begun, small_disk):
+    elsewhere, first = {"checkpoints.directory": small_disk}, trainnb.Run(begun)
+    (begun / "checkpoints").symlink_to(shutil.move(begun / "checkpoints", small_disk))
     (small_disk / "ballast").write_bytes(bytes(shutil.disk_usage(small_disk).free - 40_000))
     before = snapshot(small_disk)
-    with pytest.raises(trainnb.RunFailed, match="Cannot write the checkpoint step-00000006.*No space left") as failure:
-        trainnb.train(job(tmp_path / "run", elsewhere))
+    with pytest.raises(trainnb.RunFailed, match="Cannot write the checkpoint step-00000008.*No space left") as failure:
+        trainnb.train(job(begun, elsewhere))
     assert "Traceback" not in str(failure.value)
     assert (first.status["state"], snapshot(small_disk)) == ("failed", before)
     (small_disk / "ballast").unlink()
-    assert_identical(trainnb.train(job(tmp_path / "run", elsewhere)), reference)
+    assert_identical(trainnb.train(job(begun, elsewhere)), reference)
+    assert first.checkpoints[0].resolve() == small_disk / "checkpoints/step-00000010"
 
 
 def test_an_unwritable_directory_is_named(job, _six_updates, small_disk):

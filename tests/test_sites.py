@@ -2,18 +2,22 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from configparser import ConfigParser
 from pathlib import Path
 
 import pytest
 import sandbox
-from helpers import command, last_step, wait_for
+from helpers import REPOSITORY, command, last_step, wait_for
 from sandbox import held_in_mid_run, processes_of, starts, until, write_profile, write_recipe
 
 import trainnb
 from trainnb import TrainnbError
+from trainnb.api.submission import make_order, recipe_and_job
+from trainnb.api.sweeps import Sweep
 from trainnb.cluster import slurm
 from trainnb.cluster.batch_script import render_script, render_sweep, resources
 from trainnb.cluster.hostfile import read_hostfile
@@ -21,7 +25,7 @@ from trainnb.cluster.launch import worker_commands
 from trainnb.cluster.profile import Profile
 from trainnb.cluster.profiles import example_files, load_profile
 from trainnb.config.plan import Layout
-from trainnb.rundir.files import RunDir
+from trainnb.rundir.files import RunDir, write_json
 
 AWKWARD = ["plain", "a b", "it's", '"q"', "$(touch x) `touch x` $HOME", "100%j", "#{1}*", "back\\slash\\", "运行"]
 
@@ -75,6 +79,8 @@ def test_values_stay_text_in_the_script(tmp_path, text):
         ("container: {image: a.sif, options: [--cleanenv]}", "would drop the variables"),
         ("sbatch_options: {output: x.log}", "--output is set by"),
         ("partition: [", "line 1"),
+        ("format_version: 99\nnewer_field: 1", "format_version 99, newer than"),
+        ("launcher: deepspeed\nenv: {CUDA_VISIBLE_DEVICES: '4,5'}", "replaces CUDA_VISIBLE_DEVICES"),
     ],
 )
 def test_bad_profile_is_named_and_no_secret_is_repeated(tmp_path, text, message):
@@ -107,6 +113,35 @@ def test_refusals_at_submission(tiny_job, tmp_path, monkeypatch):
             trainnb.submit(job, **changes)
     assert os.listdir(tmp_path) == ["site.yaml"]
     assert "#SBATCH --partition=gpu" in trainnb.batch_script(job, data=tmp_path / "raid" / "data")
+
+
+def test_a_run_named_before_its_data_could_be_read_is_found_again(tiny_job, tmp_path, monkeypatch):
+    """As after `--prepare`: once the earlier run has finished, the same command can read the data."""
+    monkeypatch.chdir(tmp_path)
+    job, earlier = tiny_job(None, cluster=write_profile(tmp_path, scheduler="none")), RunDir("earlier")
+    earlier.control.mkdir(parents=True)
+    write_json(earlier.control / "terms.json", {"trains": False})
+
+    def folder(*after):
+        return make_order(*recipe_and_job(job, {}), after)[0].run
+
+    by_content, by_path = folder(), folder(earlier)
+    assert by_content.path != by_path.path
+    by_path.path.mkdir(parents=True)
+    by_path.update_status(state="stopped")
+    write_json(by_path.data, {"fingerprints": trainnb.check(job).fingerprints})
+    assert folder().path == by_path.path
+    write_json(by_path.data, {"fingerprints": {"train": "what was there before"}})
+    assert folder().path == by_content.path
+
+
+def test_the_example_image_has_the_requirements():
+    settings = ConfigParser()
+    settings.read(REPOSITORY / "settings.ini")
+    needed = set(re.findall(r"(?m)^[\w-]+", settings["package"]["requirements"] + "\n" + settings["extras"]["speech"]))
+    only_outside = {"ipykernel", "ipywidgets", "papermill", "tree-sitter", "tree-sitter-bash", "typer"}
+    come_with_others = {"numpy", "tokenizers", "torch"}
+    assert needed - set(re.findall(r"[\w-]+", example_files()["image"].read_text())) <= only_outside | come_with_others
 
 
 def test_dry_run_needs_no_slurm_and_no_vendor_package(tiny_job, tmp_path):
@@ -200,7 +235,7 @@ def test_without_slurm_runs_are_detached_restarted_and_in_turn(tiny_job, tmp_pat
     code = "import os, trainnb; trainnb.sweep('recipe.ipynb', {'max_steps': [40, 7, 2]}, config='job.yaml')"
     code += "; os.killpg(0, 9)"
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, start_new_session=True).returncode == -9
-    sweep = trainnb.Sweep(tmp_path / "sweep")
+    sweep = Sweep(tmp_path / "sweep")
     first, second, third = sweep.runs
     second.cancel()
     until(first, lambda: last_step(first) > 2)

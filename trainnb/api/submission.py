@@ -7,6 +7,7 @@ __all__ = ['Source', 'Earlier', 'recipe_and_job', 'earlier_runs', 'make_order', 
 
 # %% ../../nbs/api/submission.ipynb #ed9f4b8f
 import os
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,13 +24,13 @@ from ..cluster.recipe import Recipe, read_recipe
 from ..cluster.secrets import looks_secret
 from ..cluster.snapshot import Snapshot
 from ..cluster.tracking import Submission, is_active
+from ..config.display import leaves, spell
 from ..config.errors import TrainnbError
 from ..config.files import job_yaml, load_job
-from ..config.identity import differences
 from ..config.job import Job
 from ..config.plan import Layout
 from ..config.presets import apply_parameters
-from ..data.hub import is_pretrained, model_folder
+from ..data.hub import pretrained_folder
 from ..rundir.files import RunDir, read_json
 from ..rundir.resume import is_finished, run_dir_of
 
@@ -57,6 +58,9 @@ def earlier_runs(after: Earlier) -> tuple[RunDir, ...]:
     return tuple(run for run in runs if is_active(run) or run.read_status()["state"] != "finished")
 
 # %% ../../nbs/api/submission.ipynb #b663da5f
+_PREPARE = "import trainnb\n\ntrainnb.prepare(trainnb.from_parameters(globals()))"
+
+
 def _check(job: Job, site: Profile, after: Sequence[RunDir], *, prepare: bool) -> tuple[Check, set[str]]:
     """The check, and the fields that were left for later."""
     elsewhere = [*site.node_local, *(str(run.path) for run in after)]
@@ -69,6 +73,12 @@ def _check(job: Job, site: Profile, after: Sequence[RunDir], *, prepare: bool) -
     has_data = job.data is not None or job.sample
     findings = [item for item in check.findings if item.field not in later or item.field == "data" and not has_data]
     return replace(check, findings=tuple(findings)), later
+
+
+def _run_dir(job: Job, fingerprints: Mapping[str, str], stand_in: Mapping[str, str]) -> RunDir:
+    by_path, by_content = run_dir_of(job, stand_in), run_dir_of(job, fingerprints or stand_in)
+    begun = by_path.status.exists() and read_json(by_path.data).get("fingerprints", fingerprints) == fingerprints
+    return by_path if begun and not by_content.status.exists() else by_content
 
 
 def _for_preparing(site: Profile) -> Profile:
@@ -95,29 +105,37 @@ def make_order(
     if check.errors or not dry_run and (not later or job.data is None and not job.sample and "task.code" not in later):
         check.require()
     stand_in = {"path": job.data or "", **({"recipe": str(recipe.path)} if "task.code" in later else {})}
-    run = run_dir_of(job, check.fingerprints or stand_in)
+    run = _run_dir(job, check.fingerprints, stand_in)
     if prepare:
         job, run = job.model_copy(update={"nodes": 1, "processes": 1}), RunDir(f"{run.path}-prepare")
-        recipe, site, layout = recipe.only_preparing(), _for_preparing(site), Layout()
+        recipe, site, layout = recipe.only_running(_PREPARE), _for_preparing(site), Layout()
     if not dry_run:
         for finding in (finding for finding in check.findings if finding.level == "warning"):
             tell(str(finding))
-        if job.model and "model" not in later and is_pretrained(job.model):
-            model_folder(job.model, weights=not getattr(job.task, "new_weights", False))
+        if "model" not in later:
+            pretrained_folder(job)
     finished = bool(check.data) and is_finished(run, job, check.total_steps)
     return Order(
         recipe, job, site, run, layout, tuple(after), trains=not prepare, redo=prepare or bool(check.data)
     ), finished
 
 
+def _changes(then: Job, now: Job) -> list[str]:
+    """Every field that differs, the layout and the length too. A submitted job has its own copy of the profile."""
+    old, new = ({path: spell(value) for path, value in leaves(job).items()} for job in (then, now))
+    paths = [path for path in old if old[path] != new.get(path, old[path]) and path not in ("run_dir", "cluster")]
+    return [f"{path} was {old[path]} and is now {new[path]}" for path in paths]
+
+
 def is_due(order: Order, finished: bool) -> bool:
     """Whether the order needs sending. A run that is finished, queued or running is left as it is."""
     if is_active(order.run) and not finished:
         queued = Snapshot(order.run).job
-        if changed := differences(load_job(queued), order.job) if queued.exists() else []:
-            message = f"{order.run.path} is queued with another job: {'; '.join(changed)}."
-            raise TrainnbError(f"{message} Cancel it, or choose another run_dir.", field="run_dir")
-        tell(f"This run is under way, and stays as it is. To change it, cancel it first: {order.run.path}")
+        if Submission(order.run).ticket.exists() and (changed := _changes(load_job(queued), order.job)):
+            message = f"This run is under way with other settings: {'; '.join(changed)}."
+            advice = f"Submit again after:\n  trainnb cancel {shlex.quote(str(order.run.path))}"
+            raise TrainnbError(f"{message} {advice}", field="run_dir")
+        tell(f"This run is under way, and keeps the recipe and profile that it was submitted with: {order.run.path}")
         return False
     if finished:
         tell(f"This run has already finished: {order.run.path}")

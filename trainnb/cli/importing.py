@@ -47,5 +47,6 @@ def import_(
         text += f"\n\nWrote {' and '.join(written.values())}."
         if imported.job:
             recipe, job, site = imported.job.task.recipe, *map(shlex.quote, written.values())
-            text += f" Next:\n  trainnb new {recipe}\n  trainnb submit {recipe}.ipynb -p config {job} -p cluster {site}"
+            text += f" Put this site's paths into both, and then:\n  trainnb check {job} -p cluster {site}"
+            text += f"\n  trainnb submit {recipe} -p config {job} -p cluster {site}"
     emit(document, text, as_json=as_json)

@@ -46,7 +46,8 @@ def current_allocation() -> Allocation | None:
 
 # %% ../../nbs/cluster/allocation.ipynb #d5d08a3a
 _SHAPE = re.compile(
-    r"(SLURM|SRUN)_(N?TASKS|NPROCS|NNODES|\w+_PER_TASK|MEM_PER_|DISTRIBUTION|(CPU|GPU|TRES|MEM)_BIND|PTY_|EXACT|EXCLUSIVE)"
+    r"(SLURM|SRUN)_(N?TASKS|NPROCS|NNODES|GPUS|\w+_PER_(TASK|GPU)|MEM_PER_|DISTRIBUTION|(CPU|GPU|TRES|MEM)_BIND|PTY_"
+    r"|EXACT|EXCLUSIVE)"
 )
 
 
@@ -69,6 +70,6 @@ def srun(allocation: Allocation, hosts: list[str], tasks_per_node: int, options:
     shape |= {"cpu-bind": "none", "kill-on-bad-exit": "1", "export": "ALL", "input": "none", "mem": "0"}
     if len(hosts) < allocation.nodes:
         shape["nodelist"] = ",".join(hosts)
-    if "SLURM_GPUS_PER_TASK" in os.environ and allocation.gpus:  # Else each of our tasks would ask for that many.
-        shape["gpus-per-node"] = str(allocation.gpus)
+    if allocation.gpus:
+        shape["gres"] = f"gpu:{min(allocation.gpus, tasks_per_node)}"
     return ["srun", *as_arguments({**shape, **options})]

@@ -104,7 +104,7 @@ def render_script(run: RunDir, site: Profile, asked: Options | None, cwd: Path) 
         "# Runs papermill; on USR1 it has the workers save, and then requeues this job.",
         'exec "$python" -P -m trainnb.cluster.batch "$run" \\',
         f'    "$python" -P -m papermill {path(snapshot.recipe, root)} {path(snapshot.report, root)} \\',
-        f"    --parameters_file {path(snapshot.parameters)} --kernel python3 --log-output --no-progress-bar",
+        f"    --parameters_file {path(snapshot.parameters)} --kernel python3 --no-progress-bar",
     ]
     return "\n".join([*lines, ""])
 

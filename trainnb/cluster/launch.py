@@ -115,8 +115,8 @@ def _alone(launch: _Launch) -> list[Command]:
 
 
 def _on_platform(launch: _Launch, platform: Platform) -> list[Command]:
-    master, port = launch.site.master_addr or os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
-    if not master:
+    told, port = (os.environ.get(name) or os.environ.get(f"PET_{name}", "") for name in ("MASTER_ADDR", "MASTER_PORT"))
+    if not (master := launch.site.master_addr or told):
         raise TrainnbError(
             "The nodes do not know where to meet. Set $MASTER_ADDR, or the profile's master_addr.", field="cluster"
         )

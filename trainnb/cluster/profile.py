@@ -226,3 +226,6 @@ def _check_scheduling(profile: Profile) -> None:
         raise ValueError(f"{with_slurm[0]} is for Slurm, and {without[0]} for sites without it; keep one")
     if profile.hostfile and profile.node_rank is not None:
         raise ValueError("hostfile and node_rank are two ways to start several machines; keep one")
+    chosen = profile.env.keys() & {"CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"}
+    if chosen and profile.launcher == "deepspeed":
+        raise ValueError(f"DeepSpeed's launcher replaces {chosen.pop()} with the first devices; use launcher: torchrun")

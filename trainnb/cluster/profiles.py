@@ -18,7 +18,7 @@ from .secrets import is_secret
 from ..config.atomic import write_atomically
 from ..config.changes import explain
 from ..config.errors import TrainnbError, suggest
-from ..config.files import dump_yaml, read_yaml
+from ..config.files import FORMAT_VERSION, dump_yaml, read_yaml, require_readable
 from ..config.job import Job
 
 # %% ../../nbs/cluster/profiles.ipynb #604e029d
@@ -57,6 +57,7 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
     """The profile in a YAML file."""
     try:
         values = read_yaml(path, floats=False)  # `CUDA_VERSION: 12.10` is text.
+        require_readable(values.pop("format_version", FORMAT_VERSION), path)
     except TrainnbError as error:
         raise TrainnbError(str(error), field="cluster") from None
     try:
@@ -75,7 +76,7 @@ def save_profile(site: Profile, path: str | os.PathLike[str]) -> None:
     env = {name: value for name, value in site.env.items() if not is_secret(name, value)}
     values = site.model_copy(update={"env": env}).model_dump(mode="json", exclude_defaults=True)
     try:
-        write_atomically(Path(path).expanduser(), dump_yaml(values))
+        write_atomically(Path(path).expanduser(), dump_yaml({"format_version": FORMAT_VERSION, **values}))
     except OSError as error:
         raise TrainnbError(f"Cannot write {path}: {error.strerror}.") from None
 

@@ -16,11 +16,7 @@ from ..config.errors import TrainnbError
 
 # %% ../../nbs/cluster/ranks.ipynb #ecb2a38e
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-_SOURCES = (
-    RANK_VARIABLES,
-    tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "LOCAL_WORLD_SIZE"),
-)
+_SOURCES = (RANK_VARIABLES, ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "LOCAL_WORLD_SIZE"))
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ class Rank:
 
 
 def find_rank() -> Rank:
-    """From torch's variables, or OpenMPI's, or Slurm's."""
+    """From torch's variables, or else Slurm's."""
     for names in _SOURCES:
         if all(name in os.environ for name in names):
             return Rank(*(int(os.environ[name]) for name in names))
@@ -43,7 +39,7 @@ def find_rank() -> Rank:
 # %% ../../nbs/cluster/ranks.ipynb #ddd608bb
 def _threads(local_size: int) -> str:
     chosen = None if "TORCHELASTIC_RUN_ID" in os.environ else os.environ.get("OMP_NUM_THREADS")
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpus = len(os.sched_getaffinity(0))
     granted = min(cpus, int(os.environ.get("SLURM_CPUS_ON_NODE", cpus)))
     return os.environ.get("TRAINNB_THREADS") or chosen or str(max(1, granted // local_size))
 

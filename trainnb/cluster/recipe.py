@@ -20,9 +20,6 @@ from ..config.job import Job
 from ..config.presets import PARAMETERS, recipe_file, require_known, resolve_parameters
 
 # %% ../../nbs/cluster/recipe.ipynb #b51b236c
-_PREPARE = "import trainnb\n\ntrainnb.prepare(trainnb.from_parameters(globals()))"
-
-
 @dataclass(frozen=True)
 class Recipe:
     """A notebook with a cell tagged `parameters`."""
@@ -69,13 +66,13 @@ class Recipe:
             raise TrainnbError("preset and config both say where the job starts from. Keep one.", field="config")
         return job
 
-    def only_preparing(self) -> "Recipe":
-        """A notebook that prepares the same job's data, and trains nothing."""
+    def only_running(self, source: str) -> "Recipe":
+        """A notebook that takes the same parameters, and has the one cell `source`."""
         blank: dict[str, Any] = {"cell_type": "code", "execution_count": None, "outputs": []}
         names = "\n".join(f"{name} = None" for name in PARAMETERS)
         cells = [
             {**blank, "metadata": {"tags": ["parameters"]}, "source": names},
-            {**blank, "metadata": {}, "source": _PREPARE},
+            {**blank, "metadata": {}, "source": source},
         ]
         return Recipe(self.path, {**self.notebook, "nbformat_minor": 4, "cells": cells})
 

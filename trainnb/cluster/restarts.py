@@ -13,7 +13,7 @@ from typing import Any
 from .slurm import SlurmError, call, hand_over_dependants, sbatch
 from .snapshot import Snapshot
 from .tracking import Submission
-from ..rundir.checkpoints import list_checkpoints
+from ..rundir.checkpoints import saved_step
 from ..rundir.files import RunDir, read_json, write_json
 
 # %% ../../nbs/cluster/restarts.ipynb #9b036fce
@@ -37,20 +37,16 @@ def restart_reason(status: dict[str, Any], *, trained: bool, preempted: bool) ->
     return error.partition("\n")[0] if reason == "hang" or lost or _TRANSIENT.search(error) else None
 
 # %% ../../nbs/cluster/restarts.ipynb #cd4b7aad
-def _saved_step(run: RunDir) -> int:
-    return next((item.step for item in list_checkpoints(run.checkpoints) if item.resumable), 0)
-
-
 def futile_restarts(run: RunDir) -> int:
     """How many restarts in a row will have had no newer checkpoint, if one begins now."""
     attempts = read_json(Submission(run).attempts)
-    return int(attempts["futile"]) + 1 if _saved_step(run) <= attempts.get("step", -1) else 0
+    return int(attempts["futile"]) + 1 if saved_step(run.checkpoints) <= attempts.get("step", -1) else 0
 
 
 def begin_attempt(run: RunDir) -> int:
     """Record that an attempt begins, and give `futile_restarts`."""
     futile = futile_restarts(run)
-    Submission(run).note(started=True, ended=None, step=_saved_step(run), futile=futile)
+    Submission(run).note(started=True, ended=None, step=saved_step(run.checkpoints), futile=futile)
     return futile
 
 # %% ../../nbs/cluster/restarts.ipynb #2fe0e726

@@ -20,6 +20,8 @@ _TOKEN = re.compile(
     # A long literal with a digit in it, given to something called a key: W&B's older keys have no prefix.
     r"""|(?i:key|token|secret|password)["'\]]*\s*[=:,]\s*["'](?=\w*\d)[A-Za-z0-9]{32,}["']"""
 )
+_HEX = r"[0-9a-f]{32,}"
+_NAME_OF_A_DIGEST = re.compile(r"COMMIT|SHA(\d|_|$)|HASH|MD5|DIGEST|SUM$|VERSION|(^|_)(ID|REF|REV|REVISION|TAG)$", re.I)
 _PASSWORD_IN_URL = re.compile(r"://[^/\s:@]+:[^/\s@${}]+@")
 _ASSIGNMENT = re.compile(r"""(?:([\w-]+)=|(--[\w-]+)\s+)["']?(?![$`"'/~-])\S""")
 _DEFAULT = re.compile(r"""\$\{(\w+):?[-=]["']?(?![$`"'/~}])\S""")
@@ -37,11 +39,13 @@ def looks_secret(text: str) -> bool:
 
 
 def is_secret(name: str, value: str = "") -> bool:
-    """Whether the environment variable `name` must be kept out of files."""
-    return bool(_NAME.search(name)) or looks_secret(value)
+    """Whether the environment variable `name` must be kept out of files. A long hex number is a key, or a digest."""
+    bare_key = re.fullmatch(_HEX, value) and not _NAME_OF_A_DIGEST.search(name)
+    return bool(_NAME.search(name) or bare_key) or looks_secret(value)
 
 
 def spells_secret(line: str) -> bool:
     """Whether a line of shell has a secret written out in it. Reading one from a file or a variable is fine."""
     names = [variable or flag for variable, flag in _ASSIGNMENT.findall(line)] + _DEFAULT.findall(line)
-    return looks_secret(line) or bool(_LOGIN.search(line)) or any(map(is_secret, names))
+    pairs = [(name, "") for name in names] + re.findall(rf"""(\w+)=["']?({_HEX})\b""", line)
+    return looks_secret(line) or bool(_LOGIN.search(line)) or any(is_secret(*pair) for pair in pairs)

@@ -27,7 +27,7 @@ def call(*argv: str, stdin: str = "", env: Mapping[str, str] | None = None, time
     clean = {
         name: value
         for name, value in (env or os.environ).items()
-        if not name.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))
+        if not name.startswith(("SQUEUE_", "SINFO_", "SCANCEL_", "SLURM_TIME_FORMAT"))
     }
     try:
         done = subprocess.run(

@@ -1,4 +1,5 @@
 # Slurm, with the workers in an Apptainer or Singularity image. `trainnb site image` gives a definition for one.
+format_version: 1
 time: 12:00:00
 gpus_per_node: 4
 cpus_per_node: 64

@@ -1,4 +1,5 @@
 # Slurm with Pyxis and whole nodes, as on DGX systems. Untested on such a system.
+format_version: 1
 time: 4:00:00
 gpus_per_node: 8
 exclusive: true

@@ -1,4 +1,5 @@
 # Slurm, with a conda environment and compute nodes that have no internet.
+format_version: 1
 account: my-project
 partition: gpu
 time: 2-00:00:00

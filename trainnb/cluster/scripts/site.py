@@ -102,6 +102,8 @@ def _container(draft: _Draft, launch: Launch) -> None:
     if not image.known:
         return draft.record.skip(image.place, image, "the container's image is unknown; name it in the profile")
     draft.add("container", {"image": image.string, "runtime": runtime}, image, image.place)
+    message = "the image needs Python 3.11 and trainnb's requirements. `trainnb site image` defines one that has them."
+    draft.record.report(Finding("note", "container.image", message), image.place)
     for mount in launch.mounts:
         if not mount.known:
             draft.record.skip(mount.place, mount, "part of this mount is unknown")
