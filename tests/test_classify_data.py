@@ -1,6 +1,7 @@
 """From files to the splits, classes and tokens of a classification job."""
 
 import json
+import shlex
 import subprocess
 import sys
 
@@ -151,6 +152,15 @@ def test_faults_in_a_split(make, message):
 def test_faults_in_a_folder(make, files, message):
     with pytest.raises(TrainnbError, match=message):
         inspect(make(files))
+
+
+def test_a_spreadsheets_own_columns_get_one_message_with_the_parameter_to_fill_in(make):
+    files = {"survey.csv": "Spring survey;;\r\nNo.;What did you think?;Verdict\r\n1;rain, sun;good\r\n2;snow;bad\r\n"}
+    with pytest.raises(TrainnbError, match=r"columns are 'No.', 'What did you think\?', 'Verdict'") as caught:
+        inspect(make(files))
+    *_, flag, name, value = shlex.split(str(caught.value))
+    value = value.replace("NAME", "What did you think?", 1).replace("NAME", "Verdict")
+    assert flag == "-p" and inspect(make(files, **{name: value})).rows == {"train": 1, "validation": 1}
 
 
 def test_a_model_that_does_not_fit(make):

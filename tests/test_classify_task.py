@@ -164,6 +164,8 @@ def test_load_model_takes_one_text_or_many(tmp_path, data):
     assert classify(("w1", "w2")) != classify("w1")
     with pytest.raises(TrainnbError, match="Give a text"):
         classify([None])
+    with pytest.raises(TrainnbError, match="batch_size=0"):
+        classify(["w1"], batch_size=0)
 
 
 @pytest.mark.parametrize(("stage", "family"), [("off", "roberta"), (3, "megatron-bert")])

@@ -1,14 +1,17 @@
 """The TNEWS recipe and the command line, as a user runs them."""
 
+import io
 import json
 import subprocess
 import sys
+from contextlib import redirect_stdout
 
 import pytest
 import yaml
 from helpers import REPOSITORY, command, read_lines
 
 import trainnb
+from trainnb.cli.main import main
 from trainnb.config.files import preset_files
 from trainnb.config.presets import PARAMETERS
 
@@ -20,8 +23,9 @@ def flags(**parameters):
 
 
 def check(*arguments):
-    done = command("trainnb", "check", *arguments, "--json")
-    return done.returncode, json.loads(done.stdout)
+    with redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit) as end:
+        main(["check", *map(str, arguments), "--json"])
+    return end.value.code, json.loads(printed.getvalue())
 
 
 def test_papermill_on_real_tnews_leaves_the_documented_files(shared, tiny_bert, tmp_path):
@@ -84,8 +88,8 @@ def test_a_saved_preset_is_the_same_job(name, tmp_path):
 
 
 def test_check_plans_the_full_size_job(shared):
-    code, found = check("tnews-3.9b")
-    assert code == 0 and "data" in [finding["field"] for finding in found["findings"]]
+    found = json.loads(command("trainnb", "check", "tnews-3.9b", "--json", check=True).stdout)
+    assert "data" in [finding["field"] for finding in found["findings"]]
     expected = dict(nodes=1, processes=4, global_batch_size=64, micro_batch_size=16, accumulation_steps=1)
     assert found["plan"].items() >= dict(expected, zero_stage=3, precision="fp16", total_steps=None).items()
     assert found["deepspeed"]["zero_optimization"]["reduce_bucket_size"] == 2560**2

@@ -105,6 +105,13 @@ def test_unquoted_tsv_keeps_its_quotation_marks(tmp_path):
     assert read(tmp_path / "a.tsv", "sentence\tlabel\n" + "".join(f"{a}\t{b}\n" for a, b in rows)) == rows
 
 
+def test_a_lone_column_may_hold_either_separator(tmp_path):
+    """Excel quotes only the separator of its locale."""
+    (path := tmp_path / "a.csv").write_text('sentence\nGood, but long\n"Dull; long"\nShort; fun\n"Yes, ""fun"""\n')
+    texts = [row.values["text"] for row in read_table(path, {"text": COLUMNS["text"]})]
+    assert texts == ["Good, but long", "Dull; long", "Short; fun", 'Yes, "fun"']
+
+
 GOOD = '{"sentence": "今天天气很好", "label": 1}\n'
 BROKEN = {
     "cut.jsonl": (GOOD * 3000 + GOOD[:-3] + "\n" + GOOD, "line 3001: not valid JSON"),

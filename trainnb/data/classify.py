@@ -29,6 +29,7 @@ from .splits import Selection, choose_splits
 from .summary import DataSummary, data_source
 from .tables import Column
 from .tables_sources import Table, table_splits
+from ..rundir.files import run_of
 
 # %% ../../nbs/data/classify.ipynb #a25e3835
 @dataclass(frozen=True)
@@ -93,8 +94,7 @@ def _withheld(split: _Split, classes: Classes | None = None) -> bool:
 
 def _head_config(job: Job) -> dict[str, Any] | None:
     """The configuration that names the classes of the weights. `init_from` is a run, its model or its checkpoint."""
-    start = Path(job.init_from or "")
-    folders = (start / "model", start, start.parent.parent / "model") if job.init_from else ()
+    folders = (run_of(job.init_from).model, Path(job.init_from)) if job.init_from else ()
     files = [folder / "config.json" for folder in folders if (folder / "config.json").is_file()]
     return read_object(files[0]) if files else model_config(job)
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..config.errors import TrainnbError
+from ..config.html import plain
 from ..config.job import Job
 from ..config.tasks.classify import Settings
 from .classify_lengths import token_counts
@@ -59,7 +60,7 @@ class Preview:
     def _repr_html_(self) -> str:
         caption, *lines = (f"<p>{escape(line)}</p>" for line in (self.caption, *self._lines()))
         table = self.table.to_html(index=False, border=0)
-        return f'<div class="tex2jax_ignore mathjax_ignore">{caption}{table}{"".join(lines)}</div>'
+        return plain("".join([caption, table, *lines]))
 
 
 def make_preview(
@@ -83,5 +84,6 @@ def make_preview(
         sentence = f"{subject}: {describe_lengths(lengths, job.settings(Settings).max_length)}"
     except TrainnbError as error:
         sentence = f"Lengths need the model's tokenizer. {error}"
-    counts = {str(names.get(key, key)): count for key, count in labels.most_common()}
+    distinct = len(set(names.values())) == len(names)
+    counts = {str(names.get(key, key) if distinct else key): count for key, count in labels.most_common()}
     return Preview(table.fillna(""), caption, counts, sentence)

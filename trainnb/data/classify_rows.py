@@ -112,7 +112,10 @@ def _example(row: Row, need_labels: bool) -> Example:
     if label == -1 and "label" in row.codes:  # How `datasets` marks a withheld label.
         label = None
     if label is None and need_labels:
-        raise TrainnbError(f"{row.place}: the label is missing. Only test rows may lack one.", field="data")
+        advice = "Label or remove the row. To have such rows predicted, give a folder with train.csv and test.csv."
+        raise TrainnbError(
+            f"{row.place}: the label is missing, and only test rows may lack one. {advice}", field="data"
+        )
     first, second = ("" if part is None else str(part).replace("\r\n", "\n") for part in (text, pair))
     return Example(_scalar(row, "id"), first, second or None, label)
 

@@ -69,11 +69,12 @@ def match_columns(header: Sequence[str], columns: Mapping[str, Column], place: s
             raise TrainnbError(f"{place}: {len(places)} columns are called {header[places[0]]!r}. Rename all but one.")
         if places:
             names[key] = header[places[0]]
-        elif column.required:
-            wanted = " or ".join(map(repr, column.names[:3]))
-            found = ", ".join(repr(name[:40]) for name in header[:20]) or "none"
-            advice = f"Name the {key} column with {column.field}" if column.field else "Add or rename the column"
-            raise TrainnbError(f"{place}: no column {wanted}; the columns are {found}. {advice}.", field=column.field)
+    if absent := [column for key, column in columns.items() if column.required and key not in names]:
+        wanted = ", and no column ".join(" or ".join(map(repr, column.names[:2])) for column in absent)
+        found = ", ".join(repr(name[:120]) for name in header[:20]) or "none"
+        fields = {column.field: "NAME" for column in absent if column.field}
+        advice = f"Say which to use: -p overrides '{json.dumps(fields)}'" if fields else "Add or rename the column."
+        raise TrainnbError(f"{place}: no column {wanted}; the columns are {found}. {advice}", field=absent[0].field)
     for key, name in names.items():
         usual = set(map(_plain, columns[key].names))
         rivals = [other for other in header if _plain(other) in usual and other not in names.values()]

@@ -7,6 +7,7 @@ __all__ = ['MAX_TITLE_LINES', 'csv_records']
 
 # %% ../../nbs/data/tables_csv.ipynb #39384a65
 import csv
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -23,16 +24,16 @@ _FILLER = ' ,;\t|"'
 
 def _header(path: Path, known: Callable[[Sequence[str]], int]) -> tuple[int, str] | None:
     """The header's line and the separator; None for a blank file."""
-    separators = "\t,;|" if ".tsv" in path.name.lower() else ",\t;|"
     head = list(
         islice(((number, line) for number, line in read_lines(path) if line.strip().strip(_FILLER)), MAX_TITLE_LINES)
     )
 
-    def merit(number: int, line: str, separator: str) -> tuple[int, int, int]:
+    def merit(number: int, line: str, separator: str) -> tuple[int, bool, int, int]:
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        return known(cells), -number, len(cells)
+        is_title = re.fullmatch(r"[^,;\t|]*[,;\t|]+", line)  # A spreadsheet pads one to the table's width.
+        return known(cells), not is_title, -number, len(cells)
 
-    choices = [(number, line, separator) for number, line in head for separator in separators]
+    choices = [(number, line, separator) for number, line in head for separator in "\t,;|"]
     return max(choices, key=lambda choice: merit(*choice))[::2] if choices else None
 
 

@@ -23,7 +23,7 @@ from ..data.classify import prepare
 from ..data.classify_labels import Classes
 from ..data.classify_model import load_tokenizer
 from ..data.classify_tokens import Encoded
-from ..data.hub import is_pretrained, model_config, model_folder
+from ..data.hub import model_config, model_folder, pretrained_folder
 from ..data.order import Rows
 from ..data.shapes import fixed_length
 from ..models.bert import PackedClassifier, has_fast_path
@@ -114,7 +114,7 @@ class Classify(Task):
             name: _Texts(split, self._config, self._packed, token_types, fixed_up_to, split.labelled)
             for name, split in data.splits.items()
         }
-        source = folder if is_pretrained(job.model) else None
+        source = pretrained_folder(job)
         self._weights = classifier_weights(self._config, source, seed=job.seed, same_labels=data.classes.from_model)
         if self._weights.seeded and not (job.init_from or job.branch_from):
             print("New weights:", ", ".join(self._weights.seeded) if source else "all")
@@ -170,6 +170,8 @@ class Classifier:
         """The `label`, its `name` and its `score` for a text or a pair as a tuple; for a list, a list of them."""
         if isinstance(texts, str | tuple):
             return self._classify([texts])[0]
+        if batch_size < 1:
+            raise TrainnbError(f"batch_size={batch_size}: it should be at least 1.")
         texts = list(texts)
         batches = (texts[start : start + batch_size] for start in range(0, len(texts), batch_size))
         return [result for batch in batches for result in self._classify(batch)]
