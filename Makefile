@@ -3,7 +3,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PIP = .venv/bin/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo lab test lint export
+.PHONY: demo lab test test-oldest lint export docs
 
 demo: .venv/.installed
 	.venv/bin/papermill recipes/tnews.ipynb out.ipynb --no-progress-bar
@@ -12,9 +12,13 @@ demo: .venv/.installed
 lab: .venv/.installed
 	.venv/bin/jupyter lab
 
+# In its own process, without workers, nbdev-test spends minutes at exit collecting the shell of each notebook.
 test: .venv/.installed
-	.venv/bin/nbdev-test --n-workers 0
+	.venv/bin/nbdev-test --n-workers 2 --pause 0
 	.venv/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-oldest:
+	PYTHON=$(PYTHON) tools/test-oldest $(ARGS)
 
 lint: .venv/.installed
 	.venv/bin/ruff check .
@@ -30,6 +34,9 @@ export: .venv/.installed
 	.venv/bin/nbdev-clean --fname docs
 	.venv/bin/nbdev-export
 	.venv/bin/python tools/field_reference.py > docs/fields.md
+
+docs: .venv/.installed
+	tools/build-site
 
 # DeepSpeed's installer needs torch to be there already.
 .venv/.installed: settings.ini constraints.txt

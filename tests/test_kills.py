@@ -1,5 +1,6 @@
 """Workers are killed at seeded moments, and the run still ends exactly where an uninterrupted one does."""
 
+import os
 import random
 import time
 
@@ -8,13 +9,14 @@ from helpers import Training, assert_identical, is_alive, kill, last_step, wait_
 
 import trainnb
 
-KILLS = 20
+# Every kill costs a fresh start of the workers, so only CI takes the time for twenty.
+KILLS = 20 if os.environ.get("CI") else 4
 
 
 @pytest.mark.parametrize("layout", [{}, {"zero_stage": 3, "processes": 2}], ids=["torch", "zero-3"])
-def test_twenty_kills_change_nothing(layout, tiny_job, tmp_path):
+def test_kills_change_nothing(layout, tiny_job, tmp_path):
     # Far more updates than the kills need: a kill may land several updates late on a busy machine.
-    steps = 110 if layout else 400
+    steps = 5 * KILLS + 10 if layout else 20 * KILLS
     settings = dict(max_steps=steps, dropout=0.1, checkpoint_every=2, eval_every=7, global_batch_size=8, **layout)
     reference = trainnb.train(tiny_job(tmp_path / "reference", **settings))
     job, rng = tiny_job(tmp_path / "killed", **settings), random.Random(0)
