@@ -46,10 +46,10 @@ def test_biases_and_norms_are_exempt_from_decay(job, tmp_path):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    """One shard, and two phases at bert-tiny's rate. Of two workers, one has no row in the fifth update."""
+    """One shard, and two phases at BERT-large's rates. Of two workers, one has no row in the fifth update."""
     data = write_shards(tmp_path_factory.mktemp("shards"), sizes=(45,))
     second = {"max_steps": 2, "global_batch_size": 8, "learning_rate": 4e-3}
-    common = {"schedule.decay": "none", "later_phases": [second], "max_steps": 5, "learning_rate": 1e-2}
+    common = {"schedule.decay": "none", "later_phases": [second], "max_steps": 5, "learning_rate": 6e-3}
     return lambda run_dir, **more: pretrain_job(data, {**common, **more}, run_dir=run_dir)
 
 
@@ -59,11 +59,10 @@ def reference(job, tmp_path_factory):
 
 
 def by_the_formula(job, folder):
-    """The whole run in float64, with the six steps of LAMB written out: its weights, and which of them are touchy."""
+    """The whole run in float64, with the six steps of LAMB written out."""
     tasks = [(phase, make_task(phase, folder)) for phase in phases(job)]
     model = tasks[0][1].build_model().double()
     state = {name: [0, 0] for name, _ in model.named_parameters()}
-    touchy = dict.fromkeys(state, False)
     for name, parameter in model.named_parameters():
         parameter.data.copy_(tasks[0][1].initial_weight(name, parameter.shape))
     for phase, task in tasks:
@@ -81,47 +80,38 @@ def by_the_formula(job, folder):
                 w, g, (m, v) = parameter.data, parameter.grad / clip, state[name]
                 m, v = state[name] = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
                 decay = 0 if "bias" in name or "LayerNorm" in name else 0.01
-                root = (v / (1 - 0.999**t)).sqrt()
-                touchy[name] |= ((0 < root) & (root < 1e-5)).numpy()
-                u = m / (1 - 0.9**t) / (root + 1e-6) + decay * w
+                u = m / (1 - 0.9**t) / ((v / (1 - 0.999**t)).sqrt() + 1e-6) + decay * w
                 trusted = (decay or job.optimizer.use_nvlamb) and w.norm() and u.norm()
                 w -= learning_rate(phase, t, phase.max_steps) * (w.norm() / u.norm() if trusted else 1) * u
-    return {name: parameter.detach().numpy() for name, parameter in model.named_parameters()}, touchy
+    return {name: parameter.detach().numpy() for name, parameter in model.named_parameters()}
 
 
-def assert_same_weights(ours, theirs, touchy):
-    """Within 1e-5, but for the few weights whose gradients happened to cancel to within ten times epsilon of zero.
+def assert_same_weights(ours, theirs):
+    """Every weight within 1e-5.
 
-    Dividing by that magnifies fp32's rounding of the gradient a millionfold. Such a weight ends up to 1e-5 away
-    whenever a sum is taken in another order, also in one process, and which one it is depends on the processor.
+    Nearly all are within 1e-6. Where a gradient cancels to about epsilon, dividing by it magnifies fp32's rounding,
+    and the difference grows with the learning rate.
     """
-    assert ours.keys() == theirs.keys() == touchy.keys()
-    assert np.concatenate([mask.ravel() for mask in touchy.values()]).mean() < 0.005
-    for name, mask in touchy.items():
-        assert (np.abs(ours[name] - theirs[name]) < np.where(mask, 1e-4, 1e-5)).all(), name
+    assert ours.keys() == theirs.keys()
+    difference, name = max((np.abs(ours[name] - theirs[name]).max(), name) for name in ours)
+    assert difference < 1e-5, name
 
 
-@pytest.fixture(scope="module")
-def formula(job, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("formula")
-    return by_the_formula(job(folder), folder)
-
-
-def test_two_phases_follow_the_formula(reference, formula):
+def test_two_phases_follow_the_formula(reference, job, tmp_path):
     """The moments carry over, while the bias correction starts again."""
     assert max(record["grad_norm"] for record in updates(reference)) > 1, "clipping is to be exercised"
-    assert_same_weights(weights(reference), *formula)
+    assert_same_weights(weights(reference), by_the_formula(job(tmp_path), tmp_path))
 
 
 @pytest.mark.parametrize("zero_stage", ["off", 1])
-def test_two_workers_make_the_same_updates(zero_stage, reference, formula, job, tmp_path):
+def test_two_workers_make_the_same_updates(zero_stage, reference, job, tmp_path):
     run = trainnb.train(job(tmp_path / "run", processes=2, micro_batch_size=4, zero_stage=zero_stage))
     assert (run.summary["world_size"], run.summary["zero_stage"]) == (2, None if zero_stage == "off" else zero_stage)
     assert_same_losses(run, reference, tolerance=1e-5)
-    assert_same_weights(weights(run), weights(reference), touchy=formula[1])
+    assert_same_weights(weights(run), weights(reference))
 
 
 def test_nvlamb_follows_the_formula_at_zero_3_with_offload(job, tmp_path):
     changes = {"optimizer.use_nvlamb": True, "deepspeed.offload_optimizer": True, "zero_stage": 3, "processes": 2}
     run = trainnb.train(sharded := job(tmp_path / "run", **changes))
-    assert_same_weights(weights(run), *by_the_formula(sharded, tmp_path))
+    assert_same_weights(weights(run), by_the_formula(sharded, tmp_path))
