@@ -22,7 +22,7 @@ from .run import Run
 from .submission import make_order
 from .training import train
 from ..cluster.accelerators import count_accelerators
-from ..cluster.dispatch import Order, dispatch, uses_slurm
+from ..cluster.dispatch import Order, dispatch, layout_to_submit, uses_slurm
 from ..cluster.layout import Hostfile, machines, resolve_layout
 from ..cluster.profile import Profile, time_limit_seconds
 from ..cluster.profiles import site_of
@@ -36,7 +36,7 @@ from ..rundir.files import RunDir
 from ..rundir.metrics import Follower
 
 # %% ../../nbs/api/rehearsal.ipynb #5855c349
-_SAVED, _UPDATES = 3, 5
+_SAVED, _UPDATES, _ROWS_A_WORKER = 3, 5, 4
 _MINUTES = 15
 """How long a rehearsal may take once it has begun."""
 
@@ -54,10 +54,10 @@ def _sized(job: Job, site: Profile) -> Job:
         at_hand = machines(site)
         nodes = job.nodes or (min(2, len(at_hand.hosts)) if isinstance(at_hand, Hostfile) else 1)
     job = change(job, nodes=nodes)
-    workers = resolve_layout(job).workers
+    workers = layout_to_submit(job, site).workers
     if workers == 1 and not (processes or site.hostfile or site.accelerators or count_accelerators(job.device)):
         workers = processes = 2
-    return change(job, processes=processes, global_batch_size=4 * workers)
+    return change(job, processes=processes, global_batch_size=_ROWS_A_WORKER * workers)
 
 
 def _shortened(site: Profile) -> Profile:
@@ -75,8 +75,9 @@ def _updates(job: Job, steps: int) -> list[dict[str, Any]]:
 def _stages(job: Job, run: RunDir) -> Iterator[Finding]:
     yield Finding("note", "set-up", f"{socket.gethostname()} ran the set-up, and started the notebook")
     run.update_status(stage="container" if site_of(job).container else "workers")
-    yield from examine_workers(job, RunDir(run.path / "examination"), resolve_layout(job))
-    job = change(job, run_dir=str(run.path / "training"))
+    layout = resolve_layout(job)
+    yield from examine_workers(job, RunDir(run.path / "examination"), layout)
+    job = change(job, run_dir=str(run.path / "training"), global_batch_size=_ROWS_A_WORKER * layout.workers)
     try:
         run.update_status(stage="save")
         before = _updates(job, _SAVED)

@@ -15,8 +15,7 @@ from typing import Any
 from .progress import tell
 from .run import Run
 from ..checks.report import Check, check_job
-from ..cluster.dispatch import Order, dispatch, uses_slurm
-from ..cluster.layout import resolve_layout
+from ..cluster.dispatch import Order, dispatch, layout_to_submit
 from ..cluster.paths import is_under, job_paths
 from ..cluster.profile import Profile
 from ..cluster.profiles import site_of
@@ -97,10 +96,7 @@ def make_order(
         raise TrainnbError(
             "The recipe or the job holds a token, which would be copied to the run. Use the environment."
         )
-    if uses_slurm(job, site):  # An allocation that this kernel is in says nothing about the new one.
-        layout = Layout(job.nodes or 1, job.processes or (job.device != "cpu" and site.accelerators) or 1)
-    else:
-        layout = resolve_layout(job)
+    layout = layout_to_submit(job, site)
     check, later = _check(job.model_copy(update=vars(layout)), site, after, prepare=prepare)
     if check.errors or not dry_run and (not later or job.data is None and not job.sample and "task.code" not in later):
         check.require()

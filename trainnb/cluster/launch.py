@@ -55,7 +55,7 @@ class _Launch:
     @cached_property
     def env(self) -> dict[str, str]:
         """This process's, without any rank of its own."""
-        ranks = (*RANK_VARIABLES, "OMPI_COMM_WORLD_RANK", "TORCHELASTIC_RUN_ID")
+        ranks = (*RANK_VARIABLES, "TORCHELASTIC_RUN_ID")
         inherited = {name: value for name, value in os.environ.items() if name not in ranks}
         return (
             inherited
