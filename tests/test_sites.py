@@ -178,6 +178,8 @@ def test_slurm_that_is_only_installed_is_no_cluster(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     fake_command(tmp_path, "sbatch", "echo 'sbatch: fatal: Could not establish a configuration source' >&2; exit 1")
     assert not slurm.has_slurm()
+    with pytest.raises(TrainnbError, match="^Slurm is installed here, but set up for no cluster"):
+        slurm.require_acceptable("#!/bin/bash", os.environ)
     fake_command(tmp_path, "sbatch", "echo slurm 22.05.8")
     assert slurm.has_slurm()
 

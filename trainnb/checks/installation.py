@@ -64,7 +64,7 @@ def check_slurm(*, needed: bool) -> Finding:
     """A Slurm that is there but does not answer is an error if it is `needed`."""
     if not has_slurm():
         how = "is installed, but set up for no cluster" if shutil.which("sbatch") else "is not on PATH"
-        return Finding("note", "slurm", f"Slurm {how}, so `trainnb submit` runs jobs without it.")
+        return Finding("note", "slurm", f"Slurm {how}. Only a job for a Slurm site needs it.")
     try:
         version, partitions = call("sbatch", "--version").strip(), call("sinfo", "-h", "-o", "%R").split()
     except SlurmError as error:

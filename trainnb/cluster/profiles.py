@@ -20,6 +20,7 @@ from ..config.changes import explain
 from ..config.errors import TrainnbError, suggest
 from ..config.files import FORMAT_VERSION, dump_yaml, read_yaml, require_readable
 from ..config.job import Job
+from ..config.presets import PARAMETERS
 
 # %% ../../nbs/cluster/profiles.ipynb #604e029d
 _FIELDS = [*(f"container.{name}" for name in Container.model_fields), *Profile.model_fields]
@@ -27,10 +28,13 @@ _NEVER_QUOTED = ("env", "setup", "sbatch_options", "srun_options", "container", 
 
 
 def _require_known(values: dict[str, Any]) -> None:
+    if "task" in values:
+        raise TrainnbError("This is a job, not a site profile. `trainnb site` lists examples of profiles.")
     inner = values["container"] if isinstance(values.get("container"), dict) else {}
     for name in [*map(str, values), *(f"container.{name}" for name in inner)]:
         if name in Job.model_fields:
-            raise TrainnbError(f"{name} belongs to the job, not to the site. Give it as a parameter: -p {name} VALUE")
+            how = f"{name} VALUE" if name in PARAMETERS else f"overrides '{{{name}: VALUE}}'"
+            raise TrainnbError(f"{name} belongs to the job, not to the site. Give it as a parameter: -p {how}")
         if name not in _FIELDS:
             raise TrainnbError(f"A profile has no field {name}. {suggest(name, _FIELDS)}")
 

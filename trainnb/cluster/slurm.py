@@ -22,6 +22,9 @@ class SlurmError(TrainnbError):
     """A Slurm command is missing, refused, or did not answer."""
 
 
+_NO_CLUSTER = "Slurm is installed here, but set up for no cluster. Run this on a login node, or set SLURM_CONF."
+
+
 def call(*argv: str, stdin: str = "", env: Mapping[str, str] | None = None, timeout: float = 30) -> str:
     """What a Slurm command prints. A user's default filters and formats are switched off."""
     clean = {
@@ -39,6 +42,8 @@ def call(*argv: str, stdin: str = "", env: Mapping[str, str] | None = None, time
         ) from None
     except subprocess.TimeoutExpired:
         raise SlurmError(f"{argv[0]} did not answer within {timeout:g} s.", field="cluster") from None
+    if done.returncode and "Could not establish a configuration source" in done.stderr:
+        raise SlurmError(_NO_CLUSTER, field="cluster")
     if done.returncode:
         raise SlurmError("; ".join(done.stderr.strip().splitlines()) or f"{argv[0]} failed", field="cluster")
     return done.stdout
@@ -49,7 +54,7 @@ def has_slurm() -> bool:
     try:
         call("sbatch", "--version")
     except SlurmError as error:
-        return bool(shutil.which("sbatch")) and "configuration source" not in str(error)
+        return bool(shutil.which("sbatch")) and str(error) != _NO_CLUSTER
     return True
 
 # %% ../../nbs/cluster/slurm.ipynb #3eb35597
@@ -80,8 +85,8 @@ def require_acceptable(script: str, env: Mapping[str, str]) -> None:
     try:
         call("sbatch", "--test-only", stdin=script, env=submission_environment(script, env))
     except SlurmError as error:
-        if "on PATH" in str(error) or "not answer" in str(error) or "contact" in str(error):
-            raise
+        if any(words in str(error) for words in ("on PATH", "not answer", "contact", _NO_CLUSTER)):
+            raise  # It is not the job's fault.
         shape = "nodes|partition|account|qos|time|cpus|ntasks|mem|gpus|gres|constraint"
         asked = " ".join(re.findall(rf"^#SBATCH (--(?:{shape}).*)", script, re.MULTILINE))
         raise SlurmError(
