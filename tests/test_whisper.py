@@ -151,8 +151,10 @@ def test_weights_are_scored_in_the_window_they_were_trained_in(checkpoint, corpu
     assert before_training(job) == full != short
     assert before_training(job_for(checkpoint, corpus, {"init_from": checkpoint}, **shortened)) == full
 
-    folder = save(task, model, tmp_path / "model")
     save_job(job, tmp_path / "config.yaml")
+    unfinished = job_for(checkpoint, corpus, {"init_from": tmp_path / "checkpoints/step-00000001"})
+    assert prepare(unfinished).first_floor == 0.5
+    folder = save(task, model, tmp_path / "model")
     assert json.loads((folder / "config.json").read_text())[FLOOR_KEY] == 0.5
     assert transcribe(*build(job_for(folder, corpus, {"max_steps": 0})), range(5)) == short
     for start in (tmp_path, folder, tmp_path / "checkpoints/step-00000001"):

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import version
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from ..config.errors import Finding, TrainnbError
@@ -24,12 +23,11 @@ from .classify_model import check_model, check_tokens, load_tokenizer, model_nam
 from .classify_preview import Preview, make_preview
 from .classify_rows import Example, Scan, label_key, scan_table
 from .classify_tokens import Encoded, write_tokens
-from .hub import model_config, model_folder, read_object
+from .hub import inherited_config, model_config, model_folder
 from .splits import Selection, choose_splits
 from .summary import DataSummary, data_source
 from .tables import Column
 from .tables_sources import Table, table_splits
-from ..rundir.files import run_of
 
 # %% ../../nbs/data/classify.ipynb #a25e3835
 @dataclass(frozen=True)
@@ -92,20 +90,13 @@ def _withheld(split: _Split, classes: Classes | None = None) -> bool:
     return all(set(scan.labels) <= {"-1"} for scan in split.scans) and not (classes and "-1" in classes.indices())
 
 
-def _head_config(job: Job) -> dict[str, Any] | None:
-    """The configuration that names the classes of the weights. `init_from` is a run, its model or its checkpoint."""
-    folders = (run_of(job.init_from).model, Path(job.init_from)) if job.init_from else ()
-    files = [folder / "config.json" for folder in folders if (folder / "config.json").is_file()]
-    return read_object(files[0]) if files else model_config(job)
-
-
 def _classes(job: Job, splits: dict[str, _Split], tables: dict[str, Table], notes: list[str]) -> Classes:
     listed = _listed_names(tables, notes)
     if "train" in splits:
         classes = data_classes(_seen(splits["train"].scans, listed))
     else:
         seen = _seen([scan for split in splits.values() if not _withheld(split) for scan in split.scans], listed)
-        if (config := _head_config(job)) is None:
+        if (config := inherited_config(job) or model_config(job)) is None:
             raise TrainnbError(f"The labels come from model={job.model!r}, and the hub is out of reach.", field="model")
         if own := model_classes(config, seen):
             classes = own

@@ -21,8 +21,8 @@ import numpy as np
 from ..config.atomic import write_atomically
 from ..config.tasks.pretrain import Settings
 from .cache import cached, file_key
-from .documents import read_documents, sentences, suffix_of
-from .lines import open_bytes
+from .documents import read_documents, sentences
+from .lines import open_bytes, suffix_of
 from .order import Rows, derive_seed
 from .pairs import Document, Pair, hold_out, make_pairs
 from .parallel import in_parallel

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['read_object', 'weight_files', 'HubUnreachable', 'is_pretrained', 'model_folder', 'pretrained_folder',
-           'tokenizer_folder', 'model_config']
+           'tokenizer_folder', 'model_config', 'inherited_config']
 
 # %% ../../nbs/data/hub.ipynb #39a4e57a
 import os
@@ -15,6 +15,7 @@ from typing import Any
 from ..config.errors import TrainnbError
 from ..config.job import Job
 from ..config.json_text import read_json_object
+from ..rundir.files import run_of
 
 # %% ../../nbs/data/hub.ipynb #dd9eb961
 def read_object(path: Path) -> dict[str, Any]:
@@ -103,6 +104,8 @@ def _no_config(name: str) -> TrainnbError:
         advice = "Put its config.json or bert_config.json beside it, or set architecture too."
     elif Path(name, "model", "config.json").is_file():
         advice = f"Did you mean {Path(name, 'model')}?"
+    elif Path(name, "bert_config.json").is_file():
+        advice = f"To start from random weights, set model to {Path(name, 'bert_config.json')}."
     else:
         advice = "Give a folder as transformers' save_pretrained writes it."
     return TrainnbError(f"model={name!r} has no config.json. {advice}", field="model")
@@ -150,12 +153,10 @@ def _stored_config(name: str) -> dict[str, Any] | None:
     if not _is_local(name):
         return read_object((_cached(name) or _download(name, "config.json")) / "config.json")
     path = Path(name)
-    if path.is_file() and path.suffix.lower() == ".json":
-        return read_object(path)
+    folder, named = path if path.is_dir() else path.parent, [path] if path.suffix.lower() == ".json" else []
     # Google's and NVIDIA's releases have a bert_config.json, beside a checkpoint that is named as a file.
-    folder = path if path.is_dir() else path.parent
-    files = [file for file in (folder / "config.json", folder / "bert_config.json") if file.is_file()]
-    return read_object(files[0]) if files else None
+    files = [file for file in (*named, folder / "config.json", folder / "bert_config.json") if file.is_file()]
+    return read_json_object(files[0], edited=files[0].name != "config.json", field="model") if files else None
 
 
 def model_config(job: Job) -> dict[str, Any] | None:
@@ -181,3 +182,11 @@ def model_config(job: Job) -> dict[str, Any] | None:
                 field="architecture",
             )
     return {**(stated or {}), **config}
+
+# %% ../../nbs/data/hub.ipynb #2d7d27d2
+def inherited_config(job: Job) -> dict[str, Any] | None:
+    """The configuration saved with the weights of `init_from` or `branch_from`; None if there is none yet."""
+    if (start := job.init_from or job.branch_from) is None:
+        return None
+    files = [folder / "config.json" for folder in (Path(start), run_of(start).model)]
+    return next((read_object(file) for file in files if file.is_file()), None)

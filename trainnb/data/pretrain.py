@@ -20,7 +20,7 @@ from ..config.job import Job
 from ..config.tasks.pretrain import SAMPLE, Settings
 from .corpus import tokenizer_key, trained_tokenizer
 from .pairs import Masker
-from .pretrain_files import is_shard, list_files, shard_splits, some_names, text_splits
+from .pretrain_files import file_findings, is_shard, list_files, shard_splits, text_splits
 from trainnb.data.pretrain_model import (
     BERT_VOCABULARY,
     bert_config,
@@ -108,8 +108,7 @@ def load(job: Job, run: Path | None = None) -> Prepared:
             "Set task.tokenizer to the one that the shards were made with.",
             field="task.tokenizer",
         )
-    if others := sorted(set(files).difference(*splits.values())):
-        prepared.source.findings.append(Finding("note", "data", f"Not part of the corpus: {some_names(others)}."))
+    prepared.source.findings.extend(file_findings(data, files, splits, settings))
     return prepared
 
 

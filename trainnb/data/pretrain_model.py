@@ -115,8 +115,9 @@ def given_tokenizer(job: Job, data: Path) -> WordPiece | None:
         return read_wordpiece(_named_tokenizer(settings.tokenizer), lowercase=settings.lowercase)
     folders = []
     if earlier := job.init_from or job.branch_from:
-        # A run's own copy lets it resume when the earlier run is gone.
-        folders += [run_of(earlier).tokenizer, Path(earlier), *([RunDir(job.run_dir).tokenizer] if job.run_dir else [])]
+        folders += [run_of(earlier).tokenizer, run_of(earlier).model, Path(earlier)]
+        if job.run_dir:  # A run's own copy lets it resume when the earlier run is gone.
+            folders.append(RunDir(job.run_dir).tokenizer)
     folders += [model_folder(job.model, weights=False), data] if job.model else [data]
     file = next(filter(None, map(vocabulary_file, folders)), None)
     return read_wordpiece(file, lowercase=settings.lowercase) if file else None

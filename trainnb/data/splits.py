@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from ..config.errors import TrainnbError, suggest
 from ..config.job import Job
+from .lines import suffix_of
 from .order import Rows, derive_seed, shuffled
 
 # %% ../../nbs/data/splits.ipynb #0cb5c23a
@@ -54,9 +55,8 @@ def find_splits(path: Path, suffixes: Collection[str]) -> dict[str, list[Path]]:
 
 def refuse_copies(name: str, files: Sequence[Path]) -> None:
     """`train.csv` beside `train.json` is more likely a copy than a shard, and must not be read twice."""
-    if len({(file.parent, file.name.lower().removesuffix(".gz").rpartition(".")[2]) for file in files}) > 1 or len(
-        {file.name.lower().removesuffix(".gz") for file in files}
-    ) < len(files):
+    forms = {(file.parent, suffix_of(file)) for file in files}
+    if len(forms) > 1 or len({file.name.lower().removesuffix(".gz") for file in files}) < len(files):
         listed = ", ".join(file.name for file in files[:4])
         raise TrainnbError(f"The split {name!r} is there in several forms ({listed}). Keep one.", field="data")
 

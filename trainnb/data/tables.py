@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from ..config.errors import TrainnbError
-from .lines import open_bytes, open_text
+from .lines import open_bytes, open_text, suffix_of
 from .tables_csv import csv_records
 from .tables_json import json_records
 
@@ -132,7 +132,7 @@ def _parquet_rows(path: Path, columns: Mapping[str, Column], notes: list[str]) -
 def read_table(path: Path, columns: Mapping[str, Column], notes: list[str] | None = None) -> Iterator[Row]:
     """The rows of a file. What had to be guessed or passed over is added to `notes`."""
     notes = [] if notes is None else notes
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = suffix_of(path)
     with open_bytes(path) as file:
         magic = file.read(4)
     if magic == b"PAR1" or suffix == ".parquet":

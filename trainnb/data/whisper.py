@@ -23,14 +23,14 @@ from .audio_clips import Clips
 from .audio_corpus import Corpus, load_corpus
 from .audio_preview import preview_clips
 from .cache import cached
-from .hub import HubUnreachable, is_pretrained, model_folder, pretrained_folder
+from .hub import HubUnreachable, inherited_config, is_pretrained, model_folder, pretrained_folder
 from .order import Rows
 from .summary import DataSummary
 from .whisper_checkpoint import FLOOR_KEY, POSITIONS_A_SECOND, Checkpoint, find_checkpoint
 from .whisper_prompts import Prompt, prompt_columns, prompt_findings, row_prompts
 from .whisper_vocabulary import language_code
 from .whisper_weights import check_weights
-from ..rundir.files import RunDir, read_json
+from ..rundir.files import run_of
 
 # %% ../../nbs/data/whisper.ipynb #2d352cb6
 @dataclass(frozen=True)
@@ -92,10 +92,9 @@ def _within_decoder(corpus: Corpus, checkpoint: Checkpoint) -> tuple[Corpus, Tra
 def _first_floor(job: Job, config: dict[str, Any]) -> float | None:
     if (start := job.init_from or job.branch_from) is None:
         return config.get(FLOOR_KEY)
-    for folder in (Path(start), RunDir(start).model):
-        if stated := read_json(folder / "config.json"):
-            return stated.get(FLOOR_KEY)
-    run = RunDir(Path(start).parent.parent)
+    if stated := inherited_config(job):
+        return stated.get(FLOOR_KEY)
+    run = run_of(start)
     earlier = run.read_job().task if run.config.is_file() else None
     return (earlier if isinstance(earlier, Settings) else job.settings(Settings)).floor
 

@@ -49,7 +49,7 @@ class Transcriber:
         if batch_size < 1:
             raise TrainnbError(f"batch_size={batch_size} must be at least 1.")
         checkpoint, several = self._checkpoint, isinstance(audio, list | tuple)
-        prompt = make_prompt(checkpoint, language, task or checkpoint.generation.get("task") or "transcribe")
+        prompt = make_prompt(checkpoint, language, task)
         if prompt.assumed:
             raise TrainnbError("This model was not tuned for a single language. Say which is spoken: language='hindi'.")
         clips, rules, texts = audio if several else [audio], decoding_rules(checkpoint), []
