@@ -9,8 +9,11 @@ __all__ = ['read_object', 'weight_files', 'HubUnreachable', 'is_pretrained', 'mo
 # %% ../../nbs/data/hub.ipynb #39a4e57a
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from ..config.errors import TrainnbError
 from ..config.job import Job
@@ -50,6 +53,13 @@ _SMALL_FILES = ("*config.json", "*token*.json", "normalizer.json", "merges.txt",
 _WEIGHT_FORMATS = ("model*.safetensors*", "pytorch_model*.bin*")
 
 
+class _TerminalBar(tqdm):  # type: ignore[misc]
+    """Shown only in a terminal. The hub's own bars are widgets in a notebook, and dead ones in a saved report."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **{**options, "disable": None})
+
+
 def _cached(name: str, file: str = "config.json") -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
@@ -61,7 +71,8 @@ def _download(name: str, *patterns: str, field: str = "model") -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        wanted = list(patterns)
+        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"], tqdm_class=_TerminalBar))
     except errors.RepositoryNotFoundError:
         raise TrainnbError(
             f"{field}={name!r} is not a folder here, and the hub has no such model that you may read. "
@@ -80,6 +91,8 @@ def _from_hub(name: str, *, weights: bool, field: str = "model") -> Path:
     folder = _cached(name)
     if folder is None or not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
         folder = _download(name, *_SMALL_FILES, field=field)
+    if weights and _absent_weights(folder):
+        print(f"Fetching the weights of {name} from the hub.", file=sys.stderr, flush=True)
     for pattern in _WEIGHT_FORMATS:
         if weights and _absent_weights(folder):
             folder = _download(name, pattern, *_SMALL_FILES)
