@@ -70,6 +70,6 @@ def srun(allocation: Allocation, hosts: list[str], tasks_per_node: int, options:
     shape |= {"cpu-bind": "none", "kill-on-bad-exit": "1", "export": "ALL", "input": "none", "mem": "0"}
     if len(hosts) < allocation.nodes:
         shape["nodelist"] = ",".join(hosts)
-    if allocation.gpus:
+    if allocation.gpus and not os.environ.keys() & {"SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"}:
         shape["gres"] = f"gpu:{min(allocation.gpus, tasks_per_node)}"
     return ["srun", *as_arguments({**shape, **options})]
