@@ -146,10 +146,17 @@ def test_presets_keep_their_edits_and_files_are_not_replaced_unasked():
     Path("job.yaml").write_text("mine")
     assert "Click Save again" in click(editor, "Save") and Path("job.yaml").read_text() == "mine"
     assert "error" in click(editor, "Load", "absent.yaml")
-    click(editor, "Save", "job.yaml")
+    assert "Click Save again" in click(editor, "Save", "job.yaml"), "an earlier question is not an answer"
+    assert "Saved" in click(editor, "Save")
     editor.presets.value = "bert-1.5b-gaudi"
-    click(editor, "Load")
+    assert "Loaded" in click(editor, "Load")
     assert (editor.job.seed, editor.presets.value) == (7, "bert-large-two-phase")
+    fill(editor, "seed", "8")
+    assert not editor.message.value
+    assert "Click Load again" in click(editor, "Load") and editor.job.seed == 8
+    assert "Loaded" in click(editor, "Load") and editor.job.seed == 7
+    with pytest.raises(trainnb.TrainnbError, match=r"this Editor is not one\. Pass its \.job"):
+        trainnb.train(editor)
 
 
 def test_a_launch_script_is_loaded_and_saved_with_its_site(tiny_bert):
@@ -161,12 +168,13 @@ torchrun --nproc_per_node 4 run_glue.py --model_name_or_path {tiny_bert} --data_
 """
     Path("train.sh").write_text(script)
     editor = opened("bert-large-two-phase")
-    assert "odd_flag" in click(editor, "Load", "train.sh")
+    click(editor, "Load", "train.sh")
     assert editor.job == trainnb.edit("train.sh").job and editor.form.boxes["global_batch_size"].value == "64"
     fill(editor, "epochs", "5")
     assert "ends in .yaml" in click(editor, "Save", "train.sh")
     click(editor, "Save", "train.yaml")
     assert trainnb.load_job("train.yaml").epochs == 5 and "partition: big" in Path("train.site.yaml").read_text()
+    assert "odd_flag" in editor.remarks.value and "odd_flag" in editor._repr_html_()
     assert Path("train.sh").read_text() == script and not Path("was-run").exists()
 
 

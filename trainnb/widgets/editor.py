@@ -48,8 +48,11 @@ def read_source(path: Path) -> "Job | ImportedScript":
     return import_script(path)
 
 
-def _remarks(script: "ImportedScript") -> list[Finding]:
-    return [*script.findings, *(Finding("note", None, f"Not imported: {item}") for item in script.unread)]
+def _remarks_html(script: "ImportedScript") -> str:
+    remarks = [*script.findings, *(Finding("note", None, f"Not imported: {item}") for item in script.unread)]
+    title = f"Imported, with {len(remarks)} remarks on the script. Save also writes its site profile."
+    listing = f'<div style="max-height:180px;overflow:auto">{findings_html(remarks)}</div>'
+    return f"<details open><summary>{title}</summary>{listing}</details>"
 
 
 def _job_in(source: "Job | ImportedScript") -> Job:
@@ -63,6 +66,10 @@ def _job_in(source: "Job | ImportedScript") -> Job:
 _OWN = "(none)"
 
 
+def _preset_name(job: Job) -> str:
+    return job.preset if job.preset and preset_of(job) else _OWN
+
+
 class Editor(View):
     """A job in a form. `job` is the job as edited, and `run` the run last started from it."""
 
@@ -71,6 +78,8 @@ class Editor(View):
         self.run: Run | None = None
         self._drafts: dict[str, Draft] = {}
         self._forms: dict[Draft, Form] = {}
+        self._scripts: dict[Draft, ImportedScript] = {}
+        self._saved: dict[Draft, Job] = {}
         self._replaceable: set[Path] = set()
         self._outlook: Outlook | None = None
         self._take(source, path)
@@ -82,19 +91,25 @@ class Editor(View):
 
     def _take(self, source: "Job | ImportedScript", path: Path | None) -> None:
         job = _job_in(source)
-        self._preset = job.preset if job.preset and preset_of(job) else _OWN
+        self._preset, self._file = _preset_name(job), "job.yaml"
         self._draft = self._drafts[self._preset] = Draft(job)
-        self._script = None if isinstance(source, Job) else (self._draft, source)
-        is_yaml = path is not None and path.suffix.lower() in _YAML
-        self._file = str(path if is_yaml else path.with_suffix(".yaml") if path and self._script else "job.yaml")
-        self._replaceable |= {path.absolute()} if path and is_yaml else set()
+        if not isinstance(source, Job):
+            self._scripts[self._draft] = source
+            self._file = str(path.with_suffix(".yaml")) if path else self._file
+        elif path and path.suffix.lower() in _YAML:
+            self._file = str(path)
+            self._replaceable.add(path.absolute())
+
+    def _remarks(self) -> str:
+        return _remarks_html(self._scripts[self._draft]) if self._draft in self._scripts else ""
 
     def _build(self) -> list[Any]:
         self._outlook = Outlook(self._keep_static)
         self.presets = w.Dropdown(description="Preset", style={"description_width": "44px"}, layout={"width": "255px"})
         self.file = styled(w.Text(description="File", style={"description_width": "36px"}), "wide")
         self.file.placeholder = "a job's YAML; to load, also a launch script or a run"
-        self.message, self._columns, self._monitor = w.HTML(), styled(w.Box(), "columns"), w.VBox()
+        self.message, self.remarks = w.HTML(), w.HTML()
+        self._columns, self._monitor = styled(w.Box(), "columns"), w.VBox()
         self.buttons = {
             "Load": self._button("Load", self._load, "Read the file into the form"),
             "Save": self._button("Save", self._save, "Write the job to the file"),
@@ -106,7 +121,7 @@ class Editor(View):
         self._show_loaded()
         self.presets.observe(self._pick, "value")
         bar = styled(w.HBox([self.presets, self.file, *self.buttons.values()]), "bar")
-        return [bar, self.message, self._monitor, self._columns]
+        return [bar, self.message, self._monitor, self.remarks, self._columns]
 
     def _show_loaded(self) -> None:
         preset = self._preset
@@ -114,31 +129,27 @@ class Editor(View):
         self.presets.options = list(dict.fromkeys([*preset_files(), *self._drafts]))
         self.presets.value = preset
         self._picking = True
-        if self._script:
-            remarks = _remarks(self._script[1])
-            title = f"Imported, with {len(remarks)} remarks on the script. Save also writes its site profile."
-            listing = f'<div style="max-height:180px;overflow:auto">{findings_html(remarks)}</div>'
-            self.message.value = sendable(f"<details open><summary>{title}</summary>{listing}</details>")
         self._show_draft()
 
     def _show_draft(self) -> None:
         assert self._outlook
         if self._draft not in self._forms:
             self._forms[self._draft] = Form(self._draft, self._edited)
-        self.form = self._forms[self._draft]
+        self.form, self.remarks.value = self._forms[self._draft], sendable(self._remarks())
         self._columns.children = [self.form.widget, self._outlook.widget]
         self._edited()
 
     def _edited(self) -> None:
         assert self._outlook
+        if not self.buttons["Run"].disabled:
+            self._say("")  # "Saved", or a refusal, was about the job as it was.
         self._outlook.show(self._draft.valid, self._draft.errors.values())
 
     def _pick(self, change: Any) -> None:
         if self._picking:
-            self._preset, self.message.value = change.new, ""
-            self._draft = self._drafts.get(change.new) or self._drafts.setdefault(
-                change.new, Draft(load_preset(change.new))
-            )
+            if change.new not in self._drafts:
+                self._drafts[change.new] = Draft(load_preset(change.new))
+            self._preset, self._draft = change.new, self._drafts[change.new]
             self._show_draft()
 
     def _button(self, name: str, action: Callable[[], None], tooltip: str, style: str = "") -> Any:
@@ -155,27 +166,37 @@ class Editor(View):
     def _say(self, text: str) -> None:
         self.message.value = sendable(plain(escape(text))) if text else ""
 
+    def _confirmed(self, question: str) -> bool:
+        """Ask `question`. A click that finds it already shown is the answer."""
+        before = self.message.value
+        self._say(question)
+        return bool(self.message.value == before)
+
     def _path(self) -> Path:
         if not self.file.value.strip():
             raise TrainnbError("Type a file's name first.")
         return Path(self.file.value.strip()).expanduser()
 
     def _load(self) -> None:
-        self._take(read_source(path := self._path()), path)
-        self._say(f"Loaded {path}.")
-        self._show_loaded()
+        source = read_source(path := self._path())
+        old = self._drafts.get(name := _preset_name(_job_in(source)))
+        unsaved = old and (old.errors or old.valid != self._saved.get(old, old.start))
+        if not unsaved or self._confirmed(f"Your edits to {name} are not saved. Click Load again to take {path}."):
+            self._take(source, path)
+            self._show_loaded()
+            self._say(f"Loaded {path}.")
 
     def _save(self) -> None:
         job, path = self.job, self._path()
         if path.suffix.lower() not in _YAML:
             raise TrainnbError(f"{path}: a job is saved as YAML. Give a name that ends in .yaml.")
-        script = self._script[1] if self._script and self._script[0] is self._draft else None
+        script = self._scripts.get(self._draft)
         targets = [path, *([path.with_suffix(f".site{path.suffix}")] if script else [])]
         others = [str(target) for target in targets if target.exists() and target.absolute() not in self._replaceable]
-        self._replaceable |= {target.absolute() for target in targets}
-        if others:
-            self._say(f"There is already {' and '.join(others)}. Click Save again to replace, or type another name.")
-        elif script:
+        question = f"There is already {' and '.join(others)}. Click Save again to replace, or type another name."
+        if others and not self._confirmed(question):
+            return
+        if script:
             replace(script, job=job).save(path)
             self._say(
                 f"Saved {path}, and the script's site profile as {targets[1]}. To use that, enter it under cluster."
@@ -183,6 +204,8 @@ class Editor(View):
         else:
             save_job(job, path)
             self._say(f"Saved {path}.")
+        self._saved[self._draft] = job
+        self._replaceable |= {target.absolute() for target in targets}
 
     def _run(self) -> None:
         job = self.job
@@ -224,7 +247,7 @@ class Editor(View):
             f"<details><summary>{title}</summary>{page}</details>" for title, page in zip(TITLES[1:], rest, strict=True)
         )
         run = facts_html([("run", self.run.path)]) if self.run else ""
-        return facts_html(job_facts(job)) + plan + "".join(folded) + run
+        return self._remarks() + facts_html(job_facts(job)) + plan + "".join(folded) + run
 
     def __repr__(self) -> str:
         return "\n".join(
