@@ -30,6 +30,7 @@ _STYLE = """
 .trainnb th { white-space: nowrap !important; }
 .trainnb pre { font: 12px/1.35 var(--jp-code-font-family, monospace); margin: 0; }
 .trainnb .widget-button { width: auto; min-width: 64px; flex: none; }
+.trainnb .widget-dropdown > select { appearance: auto; background-image: none; padding-right: 4px; }
 .trainnb-bar { align-items: center; flex-wrap: wrap; }
 .trainnb-wide { flex: 1 1 160px; width: auto; min-width: 0; }
 .trainnb-columns { display: flex; flex-wrap: wrap; gap: 8px; align-items: flex-start; }
@@ -72,7 +73,7 @@ def styled(widget: Any, *classes: str) -> Any:
 
 def code_html(text: str) -> str:
     """A script or a log, as text."""
-    return plain(f'<pre style="white-space:pre-wrap">{escape(text)}</pre>')
+    return plain(f'<pre style="white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere">{escape(text)}</pre>')
 
 
 def error_html(error: Exception) -> str:
