@@ -7,23 +7,23 @@ __all__ = ['check', 'preview', 'prepare']
 
 # %% ../../nbs/api/jobs.ipynb #851f4c34
 from ..checks.report import Check, check_job
-from ..config.changes import phases
+from ..config.changes import phases, require_job
 from ..config.job import Job
 from ..data.summary import task_data
 
 # %% ../../nbs/api/jobs.ipynb #b08c74fe
 def check(job: Job) -> Check:
     """The job's plan and findings. It reads and validates the data, and starts nothing."""
-    return check_job(job)
+    return check_job(require_job(job))
 
 
 def preview(job: Job) -> object:
     """A look at the data as the job will use it, for a notebook to display."""
-    return task_data(job).preview(phases(job)[0])
+    return task_data(require_job(job)).preview(phases(job)[0])
 
 
 def prepare(job: Job) -> Check:
     """Fetch the model, and scan, tokenize and cache the data, so that a run can start at once and offline."""
-    for phase in phases(job):
+    for phase in phases(require_job(job)):
         task_data(phase).prepare(phase)
     return check_job(job)

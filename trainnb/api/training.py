@@ -17,7 +17,7 @@ from ..cluster.joining import is_follower, join
 from ..cluster.launch import worker_commands
 from ..cluster.supervise import supervise
 from ..cluster.tracking import claim
-from ..config.changes import phases
+from ..config.changes import phases, require_job
 from ..config.errors import RunFailed, RunStopped, TrainnbError
 from ..config.files import save_job
 from ..config.job import Job
@@ -108,7 +108,7 @@ def train(job: Job) -> Run:
     An unfinished run is resumed, and a finished one only reported. Raises `RunStopped` if the run was asked to stop,
     and `RunFailed` if a worker failed.
     """
-    check = check_job(job)
+    check = check_job(require_job(job))
     run = check.run_dir
     if check.data and not any(error.field == "run_dir" for error in check.errors):
         if is_finished(run, job, check.total_steps):

@@ -17,7 +17,7 @@ import yaml
 
 import trainnb
 from .atomic import write_atomically
-from .changes import make_job
+from .changes import make_job, require_job
 from .errors import TrainnbError, suggest
 from .job import Job
 
@@ -136,6 +136,9 @@ def load_job(path: str | os.PathLike[str]) -> Job:
     values = read_yaml(path)
     complete = "format_version" in values and values.keys() >= _SECTIONS
     require_readable(values.pop("format_version", FORMAT_VERSION), path)
+    if values.get("preset") is None and not any(str(key).partition(".")[0] == "task" for key in values):
+        advice = "Add a line such as `preset: tnews`. A site profile is given as cluster."
+        raise TrainnbError(f"{path} names no preset and no task, so it is not a job. {advice}", field="preset")
     try:
         if complete or values.get("preset") is None:
             return make_job(values)
@@ -161,7 +164,8 @@ def job_yaml(job: Job) -> str:
 
 def save_job(job: Job, path: str | os.PathLike[str]) -> None:
     """Write the job as YAML."""
+    text = job_yaml(require_job(job))
     try:
-        write_atomically(Path(path).expanduser(), job_yaml(job))
+        write_atomically(Path(path).expanduser(), text)
     except OSError as error:
         raise TrainnbError(f"Cannot write {path}: {error.strerror}.") from None
