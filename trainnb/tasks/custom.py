@@ -6,6 +6,7 @@
 __all__ = ['Custom', 'make_task', 'load_model']
 
 # %% ../../nbs/tasks/custom.ipynb #8e546869
+import json
 import pickle
 import random
 import sys
@@ -55,6 +56,8 @@ class _Rows(Examples):
 
 def _adjust(model: Any, job: Job) -> nn.Module:
     """Apply the job's settings to a model that knows nothing of them."""
+    if not isinstance(model, nn.Module):
+        raise TrainnbError(f"model gave a {type(model).__name__}. Give a torch module.")
     for module in model.modules() if job.dropout is not None else ():
         for name in ("p",) if isinstance(module, nn.modules.dropout._DropoutNd) else ("dropout", "attention_dropout"):
             if isinstance(getattr(module, name, None), float):
@@ -68,6 +71,13 @@ def _adjust(model: Any, job: Job) -> nn.Module:
         model.gradient_checkpointing_enable()
     adjusted: nn.Module = speed_up(model) if job.fast_path else model
     return adjusted
+
+
+def _as_json(value: Any) -> Any:
+    """Predictions are written when training is over, which is too late to find that they cannot be."""
+    if not hasattr(value, "tolist"):
+        raise TrainnbError(f"predict gave a {type(value).__name__}. Give text, numbers, tensors, or lists of them.")
+    return value.tolist()
 
 # %% ../../nbs/tasks/custom.ipynb #fec0c7ee
 class Custom(Task):
@@ -100,7 +110,9 @@ class Custom(Task):
 
     def loss(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
         self._weights.clear()  # The engine has its own by now.
-        return {"loss": self.task.loss(model, _own(inputs)).float().sum()}
+        if not isinstance(loss := self.task.loss(model, _own(inputs)), Tensor):
+            raise TrainnbError(f"loss gave a {type(loss).__name__}. Give a tensor, summed over the batch's targets.")
+        return {"loss": loss.float().sum()}
 
     def predict(self, model: nn.Module, inputs: dict[str, Any], keep_going: KeepGoing) -> list[Record]:
         rows, targets = inputs[_COUNTS]
@@ -110,7 +122,7 @@ class Custom(Task):
             raise TrainnbError(f"predict should give a dictionary for each of its {rows} examples, not {lines!r:.80}.")
         # Only the batch's sum is known, so its rows share it equally.
         share = {"loss": self.loss(model, inputs)["loss"].item() / rows, "targets": targets / rows}
-        return [{**share, "line": line} for line in lines]
+        return [{**share, "line": json.loads(json.dumps(dict(line), default=_as_json))} for line in lines]
 
     def score(self, split: str, records: list[Record]) -> dict[str, Any]:
         return {
