@@ -87,8 +87,9 @@ class Engine(ABC):
 
     def create_moments(self) -> None:
         """Optimizers make their state at the first update, but a checkpoint's has to go in before it."""
+        fused = self.device.fused_optimizer and self.job.optimizer.name == "adamw"  # LAMB reads its count on the host.
         for master in self.masters():
-            step = torch.zeros((), device=master.device if self.device.fused_optimizer else "cpu")
+            step = torch.zeros((), device=master.device if fused else "cpu")
             self.optimizer.state[master] = {"step": step, **{key: torch.zeros_like(master) for key in MOMENTS}}
 
     @property
@@ -109,7 +110,9 @@ class Engine(ABC):
     @loss_scale.setter
     def loss_scale(self, state: tuple[float, int]) -> None:
         if self.scaler:
-            self.scaler.load_state_dict({**self.scaler.state_dict(), "scale": state[0], "_growth_tracker": state[1]})
+            # ZeRO's count runs past the interval, and torch's scale grows only when the two are equal.
+            count = state[1] % self.scaler.get_growth_interval()
+            self.scaler.load_state_dict({**self.scaler.state_dict(), "scale": state[0], "_growth_tracker": count})
 
     def _tensor(self, name: str, moment: str | None) -> Tensor:
         if moment:

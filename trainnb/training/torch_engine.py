@@ -28,7 +28,9 @@ def _distribute(module: nn.Module, job: Job) -> DistributedDataParallel:
     # All workers start from equal weights, and evaluate different numbers of rows: nothing is to be broadcast.
     wrapped = DistributedDataParallel(module, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
     if job.reduce_precision in ("bf16", "fp16"):
-        wrapped.register_comm_hook(None, getattr(default_hooks, f"{job.reduce_precision}_compress_hook"))
+        compress = getattr(default_hooks, f"{job.reduce_precision}_compress_hook")
+        # Under its own name, DDP refuses the bf16 hook unless torch has CUDA and NCCL.
+        wrapped.register_comm_hook(None, lambda group, bucket: compress(group, bucket))
     return wrapped
 
 
