@@ -39,6 +39,10 @@ def check_site(job: Job, site: Profile, layout: Layout) -> Iterator[Finding]:
     is_file = image.startswith(("/", ".", "~")) or image.endswith((".sif", ".sqsh")) and "://" not in image
     if is_file and not os.path.exists(image) and not is_under(image, site.node_local):
         yield Finding("warning", "cluster", f"container.image={image} does not exist on this machine.")
+    for bind in site.container.binds if site.container else ():
+        source = os.path.expanduser(bind.partition(":")[0])
+        if not os.path.exists(source) and not is_under(source, site.node_local):
+            yield Finding("warning", "cluster", f"container.binds: {source} does not exist on this machine.")
     if "HF_HOME" in site.env and site.env["HF_HOME"] != os.environ.get("HF_HOME") and not current_allocation():
         message = "The profile sets HF_HOME, but models are fetched into this shell's. Export the same value here."
         yield Finding("warning", "cluster", message)
