@@ -60,7 +60,8 @@ def test_the_attributes():
             if "(" in spelled:
                 assert_parameters(getattr(owner, name), spelled)
             elif not hasattr(owner, name):
-                assert name in inspect.get_annotations(owner) or f"self.{name} = " in inspect.getsource(owner.__init__)
+                assigned = rf"self\.{name}(: [^=]+)? = "
+                assert name in inspect.get_annotations(owner) or re.search(assigned, inspect.getsource(owner.__init__))
         if kind == "Run":
             assert {name for name in dir(owner) if name[0] != "_"} == {one.partition("(")[0] for one in attributes}
 

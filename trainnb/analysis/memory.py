@@ -36,7 +36,8 @@ class Memory:
         return Memory(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def __str__(self) -> str:
-        return ", ".join(f"{name} {size(value)}" for name, value in vars(self).items() if value >= 2**20)
+        parts = [f"{name} {size(value)}" for name, value in vars(self).items() if value >= 2**20]
+        return ", ".join(parts) or f"tensors {size(self.total)}"
 
 
 @dataclass(frozen=True)

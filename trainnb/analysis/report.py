@@ -9,6 +9,8 @@ __all__ = ['Table', 'figure', 'duration', 'size', 'Report']
 from abc import ABC, abstractmethod
 from html import escape
 
+from ..config.html import plain
+
 # %% ../../nbs/analysis/report.ipynb #c73c4e27
 def figure(value: float | None, unit: str = "") -> str:
     """Four significant digits, without an exponent."""
@@ -62,5 +64,4 @@ class Report(ABC):
             else f"<table>{cells('th', section[0])}{''.join(cells('td', row) for row in section[1:])}</table>"
             for section in filter(None, self.sections())
         ]
-        # These classes keep MathJax from reading two dollar signs in a log's line as a formula.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+        return plain("".join(parts))

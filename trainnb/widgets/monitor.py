@@ -81,7 +81,7 @@ def log_end(path: Path, lines: int = 200) -> str:
 
 # %% ../../nbs/widgets/monitor.ipynb #388a241b
 class Monitor(View):
-    """A live view of `run`. It follows the run until that ends, or until `close`."""
+    """A live view of `run`. It follows the run until that ends."""
 
     def __init__(self, run: Run) -> None:
         super().__init__()
@@ -133,7 +133,7 @@ class Monitor(View):
 
     def _follow(self) -> None:
         kept, trouble = (None, 0.0), False
-        while self._following:
+        while True:
             try:
                 self.refresh()
                 if trouble:
@@ -156,11 +156,6 @@ class Monitor(View):
             self.run.cancel()
         except Exception as error:
             self.stop_button.description, self.problem.value = "Stop", sendable(error_html(error))
-        self._wake.set()
-
-    def close(self) -> None:
-        """Stop following. The run goes on."""
-        self._following = False
         self._wake.set()
 
     def _repr_html_(self) -> str:
