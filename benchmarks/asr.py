@@ -12,18 +12,20 @@ import os
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from common import isolated, machine, table, updates
 
 import trainnb
 from trainnb.config.changes import change
+from trainnb.config.job import Job
 from trainnb.data.asr import prepare
 
 WARM_UP = 2
 VOCAB_SIZE = 5000
 
 
-def make_job(arguments: argparse.Namespace, folder: Path):
+def make_job(arguments: argparse.Namespace, folder: Path) -> Job:
     """The preset on one CPU worker. A few clips cannot fill 5,000 pieces, so spare ones complete the vocabulary."""
     job = trainnb.preset(
         "ebranchformer-small",
@@ -47,7 +49,7 @@ def make_job(arguments: argparse.Namespace, folder: Path):
     return change(job, {"task.tokenizer": str(folder / "tokenizer")})
 
 
-def save_batches(job, folder: Path) -> list[int]:
+def save_batches(job: Job, folder: Path) -> list[int]:
     """Write the job's batches as ESPnet takes them, and give the frames of each."""
     import torch
     from torch.nn.utils.rnn import pad_sequence
@@ -60,7 +62,7 @@ def save_batches(job, folder: Path) -> list[int]:
     task = make_task(job, folder)
     source = Updates(Phase(job, task, make_plan(job, Layout(), [len(task.splits["train"])]), after=0), Team())
     batches = []
-    for step in range(1, job.max_steps + 1):
+    for step in range(1, source.phase.end + 1):
         (only,) = source[step]
         inputs, frames = only.batch.inputs, only.batch.inputs["frames"]
         clips = inputs["features"].split([length + -length % 4 for length in frames])
@@ -78,7 +80,7 @@ def save_batches(job, folder: Path) -> list[int]:
     return [int(batch["speech_lengths"].sum()) for batch in batches]
 
 
-def run_espnet(python: str, batches: Path) -> dict:
+def run_espnet(python: str, batches: Path) -> dict[str, Any]:
     script = Path(__file__).with_name("asr_espnet.py")
     output = subprocess.run([python, "-P", script, batches], stdout=subprocess.PIPE, check=True, text=True).stdout
     return json.loads(output.splitlines()[-1])

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from importlib.metadata import version
+from typing import Any
 
 import torch
 from espnet2.asr.ctc import CTC
@@ -12,7 +13,7 @@ from espnet2.asr.encoder.e_branchformer_encoder import EBranchformerEncoder
 from espnet2.asr.espnet_model import ESPnetASRModel
 
 
-def build(sizes: dict, vocab_size: int) -> ESPnetASRModel:
+def build(sizes: dict[str, Any], vocab_size: int) -> ESPnetASRModel:
     """ESPnet's model with the same sizes, and dropout in the same places."""
     width, heads, dropout = sizes["hidden_size"], sizes["num_attention_heads"], sizes["dropout"]
     shared = {"attention_heads": heads, "dropout_rate": dropout, "positional_dropout_rate": dropout}

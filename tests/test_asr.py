@@ -13,7 +13,7 @@ from trainnb.config.ebranchformer import Architecture, subsampled
 from trainnb.config.errors import TrainnbError
 from trainnb.config.presets import preset
 from trainnb.config.tasks.asr import Decoding
-from trainnb.data.asr import inspect
+from trainnb.data.asr import inspect, prepare
 from trainnb.data.asr_vocabulary import Vocabulary, train_vocabulary
 from trainnb.data.audio import read_audio
 from trainnb.models.ctc_prefix import PrefixScorer
@@ -54,20 +54,41 @@ def random_model(seed, vocab_size=8):
     return SpeechModel(Architecture(**SIZES), vocab_size).eval().requires_grad_(False)
 
 
-def test_features_match_kaldi(shared):
+@pytest.fixture(scope="module")
+def kaldi_features(shared):
+    """The LibriSpeech clips, and kaldi-native-fbank's features of them all."""
     kaldi = pytest.importorskip("kaldi_native_fbank")
     options = kaldi.FbankOptions()
     options.frame_opts.dither, options.mel_opts.num_bins = 0, 80
-    gaps, depths = [], []
-    for path in sorted((shared / "data/speech/LibriSpeech").rglob("*.flac")):
-        wave, reference = read_audio(path), kaldi.OnlineFbank(options)
+    waves, frames = [read_audio(path) for path in sorted((shared / "data/speech/LibriSpeech").rglob("*.flac"))], []
+    for wave in waves:
+        reference = kaldi.OnlineFbank(options)
         reference.accept_waveform(16_000, (wave * 2**15).tolist())
         reference.input_finished()
-        expected = np.stack([reference.get_frame(frame) for frame in range(reference.num_frames_ready)])
-        gaps.append(np.abs(log_mel(wave).numpy() - expected))
-        depths.append(10 * np.log10(np.e) * (expected.max(axis=1, keepdims=True) - expected))
-    gap, decibels_down = np.concatenate(gaps), np.concatenate(depths)
-    # Kaldi's float32 FFT rounds the deepest nulls: float64 arithmetic differs from it there by as much as ours does.
+        frames += map(reference.get_frame, range(reference.num_frames_ready))
+    return waves, np.stack(frames)
+
+
+def test_features_match_kaldi_in_every_value_given_the_same_fft(kaldi_features, monkeypatch):
+    """Two float32 FFTs round a deep spectral null differently. With Kaldi's in place of torch's, nothing is exempt."""
+    from kaldi_native_fbank import Rfft
+
+    def kaldi_rfft(frames, n):
+        packed = np.array(list(map(Rfft(n).compute, F.pad(frames, (0, n - frames.shape[1])).tolist())), np.float32)
+        spectrum = torch.tensor(np.pad(packed, ((0, 0), (0, 2))))
+        spectrum[:, n], spectrum[:, 1] = spectrum[:, 1].clone(), 0  # The last frequency is packed beside the first.
+        return torch.view_as_complex(spectrum.unflatten(1, (-1, 2)))
+
+    monkeypatch.setattr(torch.fft, "rfft", kaldi_rfft)
+    waves, expected = kaldi_features
+    assert np.abs(torch.cat([log_mel(wave) for wave in waves]).numpy() - expected).max() < 1e-3
+
+
+def test_features_match_kaldi_outside_the_deepest_nulls(kaldi_features):
+    """As they are computed for a run, about one value in 120,000 misses 1e-3, all far below their frame's peak."""
+    waves, expected = kaldi_features
+    gap = np.abs(torch.cat([log_mel(wave) for wave in waves]).numpy() - expected)
+    decibels_down = 10 * np.log10(np.e) * (expected.max(axis=1, keepdims=True) - expected)
     assert gap[decibels_down < 70].max() < 1e-3
     assert (gap > 1e-3).mean() < 2e-5 and gap.max() < 0.03
 
@@ -243,6 +264,17 @@ def test_a_run_keeps_its_tokenizer(tmp_path):
     kept = train_vocabulary(["zero one two three four five six seven eight nine"], 30)
     kept.save(tmp_path / "tokenizer")
     assert small_task(tmp_path)[0].vocabulary.tokenizer.get_vocab() == kept.tokenizer.get_vocab()
+
+
+@pytest.mark.parametrize("start", ["run", "run/model", "run/checkpoints/step-1", "elsewhere/weights"])
+def test_first_weights_bring_their_own_runs_tokenizer_and_no_other(tmp_path, start):
+    own = train_vocabulary(["zero one two three four five six seven eight nine"], 30)
+    own.save(tmp_path / "run/tokenizer")
+    own.save(tmp_path / "tokenizer")
+    (tmp_path / start).mkdir(parents=True, exist_ok=True)
+    data = prepare(preset("ebranchformer-tiny", overrides={"init_from": str(tmp_path / start)}))
+    assert (data.vocabulary.tokenizer.get_vocab() == own.tokenizer.get_vocab()) == start.startswith("run")
+    assert ("has no tokenizer" in str(data.corpus.findings)) != start.startswith("run")
 
 
 def test_a_model_of_another_kind_is_refused(tmp_path):

@@ -97,7 +97,8 @@ def test_every_named_split_gets_its_scores_and_files(reference):
 def test_the_model_transcribes_files_as_the_run_did(reference, corpus):
     lines, transcribe = read_lines(reference.path / "predictions.jsonl"), trainnb.load_model(reference.path)
     assert [line["id"] for line in lines] == [f"clips/test-00{row}.mp3" for row in range(5)]
-    assert all(line["text"] for line in lines)
+    lines += read_lines(reference.path / "predictions-other.jsonl")
+    assert len({line["text"] for line in lines}) > 1  # Else a model that ignores the audio would pass.
     assert transcribe([corpus / line["id"] for line in lines]) == [line["text"] for line in lines]
     assert transcribe(str(corpus / lines[0]["id"])) == lines[0]["text"]
 
@@ -126,6 +127,8 @@ def wandb_records(file):
 def test_a_resumed_run_stays_one_run_in_weights_and_biases(killed):
     first, second = sorted((killed.path / "logs/wandb").glob("offline-run-*/*.wandb"))
     assert first.name == second.name  # run-<id>.wandb
+    (opening,) = (record.run for record in wandb_records(second) if record.HasField("run"))
+    assert opening.resume  # Which tells `wandb sync` to append.
     history = [
         {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
         for record in wandb_records(second)

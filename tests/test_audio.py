@@ -125,6 +125,28 @@ def test_bad_training_rows_are_dropped_counted_and_named(tmp_path, rows):
         asr.inspect(job_for(manifest))
 
 
+@pytest.mark.parametrize("path", ["{}.wav", "clips\\{}.wav"])
+def test_clips_that_arrive_after_the_first_check_are_found(tmp_path, rows, path):
+    job = job_for(write_manifest(tmp_path, [{**row, "path": path.format(n)} for n, row in enumerate(rows)]))
+    with pytest.raises(TrainnbError, match="0.wav does not exist"):
+        load_corpus(job)
+    (tmp_path / "audio").rename(tmp_path / "clips")
+    assert load_corpus(job).summary().rows == {"train": 50, "validation": 2, "test": 2}
+
+
+def test_a_table_beside_the_manifest_is_not_passed_over_silently(tmp_path, rows):
+    write_manifest(tmp_path, rows[:50])
+    write_manifest(tmp_path, rows[50:], "test.csv")
+    assert "not what is beside it: test." in messages(load_corpus(job_for(tmp_path)).summary())
+
+
+def test_cells_with_only_a_path_or_with_nothing(tmp_path, rows):
+    cells = [{"path": str(tmp_path / row["path"])} for row in rows[:20]] + [{"path": None}]
+    pyarrow.parquet.write_table(pa.table({"audio": cells, "text": ["yes"] * 21}), tmp_path / "train.parquet")
+    summary = load_corpus(job_for(tmp_path)).summary()
+    assert summary.dropped == {"missing_audio": 1} and "row 21 (the row's audio has no bytes" in messages(summary)
+
+
 def test_a_scored_split_never_loses_rows(tmp_path, rows):
     rows[53]["text"] = ""
     for number in (0, 50, 52):

@@ -24,9 +24,10 @@ from .audio import SAMPLE_RATE
 from .audio_corpus import Corpus, load_corpus, name_rows
 from .audio_preview import preview_clips
 from .cache import cached
-from .hub import is_pretrained, model_config, model_folder
+from .hub import model_config, model_folder, pretrained_folder
 from .summary import DataSummary
 from .transcripts import normalise
+from ..rundir.files import run_of
 
 # %% ../../nbs/data/asr.ipynb #32399097
 def architecture_of(job: Job) -> Architecture:
@@ -46,11 +47,9 @@ def architecture_of(job: Job) -> Architecture:
 
 def _inherited_tokenizer(job: Job) -> Path | None:
     if start := job.init_from or job.branch_from:
-        places = [
-            place for folder in (Path(start), *Path(start).parents[:2]) for place in (folder, folder / "tokenizer")
-        ]
+        places = (Path(start), run_of(start).tokenizer)
         return next((place for place in places if (place / "tokenizer.json").is_file()), None)
-    return model_folder(job.model) if job.model is not None and is_pretrained(job.model) else None
+    return pretrained_folder(job)
 
 
 def _vocabulary(job: Job, corpus: Corpus) -> Vocabulary:
@@ -133,6 +132,10 @@ def prepare(job: Job) -> Prepared:
     vocabulary = _vocabulary(job, corpus)
     if inherited := _inherited_tokenizer(job):
         corpus = corpus.noting(Finding("note", "task.tokenizer", f"The tokenizer comes with the weights: {inherited}."))
+    elif start := job.init_from or job.branch_from:
+        if settings.tokenizer is None:
+            message = f"{start} has no tokenizer, and one trained here fits its weights only if the transcripts are the"
+            corpus = corpus.noting(Finding("warning", "task.tokenizer", f"{message} same. Set task.tokenizer."))
     elif job.max_steps == 0:
         message = "max_steps=0 would score random weights. Set model to the model/ folder of a finished run."
         corpus = corpus.noting(Finding("warning", "model", message))

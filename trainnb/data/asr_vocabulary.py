@@ -16,7 +16,7 @@ from typing import Any
 
 from ..config.atomic import write_atomically
 from ..config.errors import TrainnbError
-from .hub import read_object
+from .hub import read_object, tokenizer_folder
 
 # %% ../../nbs/data/asr_vocabulary.ipynb #79955cfc
 _USUAL = {
@@ -104,24 +104,11 @@ def train_vocabulary(texts: Iterable[str], size: int) -> Vocabulary:
     return _with_special_tokens(_unigram(ordered), {})
 
 # %% ../../nbs/data/asr_vocabulary.ipynb #4fee4a0c
-def _from_hub(name: str) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-
-    try:
-        if isinstance(file := try_to_load_from_cache(name, "tokenizer.json"), str):
-            return Path(file).parent
-        return Path(snapshot_download(name, allow_patterns=["tokenizer*.json", "special_tokens_map.json"]))
-    except Exception as error:  # The hub's client passes on the errors of whichever HTTP library it uses.
-        message = f"task.tokenizer={name!r} is not a file or folder here, and the hub does not give it"
-        raise TrainnbError(f"{message} ({type(error).__name__}).", field="task.tokenizer") from None
-
-
 def read_vocabulary(source: str | Path) -> Vocabulary:
     """The tokenizer in a `tokenizer.json`, in a folder that has one, or on the hub."""
     from tokenizers import Tokenizer
 
-    path = Path(source) if Path(source).exists() else _from_hub(str(source))
-    file = path / "tokenizer.json" if path.is_dir() else path
+    file = Path(source) if Path(source).is_file() else tokenizer_folder(str(source)) / "tokenizer.json"
     try:
         tokenizer = Tokenizer.from_file(str(file))
     except Exception as error:  # `tokenizers` raises nothing narrower.

@@ -90,7 +90,9 @@ def _decode_cell(path: str, column: str, row: int) -> tuple[Waveform, int]:
         raise BadClip("the row has no audio", "missing_audio")
     parts = cell if isinstance(cell, pa.StructScalar) else {"array": cell}
     if "array" not in parts:
-        source = next((value for name in ("bytes", "path") if (value := parts[name].as_py()) is not None), "")
+        sources = (parts[name].as_py() for name in ("bytes", "path") if name in parts)
+        if (source := next((value for value in sources if value is not None), None)) is None:
+            raise BadClip(f"the row's {column} has no bytes, path or array", "missing_audio")
         return decode(source)
     samples = np.asarray(parts["array"].values if parts["array"].is_valid else [], dtype=np.float32)
     if not len(samples):

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..config.errors import require
+from ..config.html import plain
 from .audio import SAMPLE_RATE, Waveform
 from .audio_corpus import Corpus
 
@@ -27,7 +28,7 @@ def _player(wave: Waveform) -> str:
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [[f"<th>{name}</th>" for name in header], *([f"<td>{cell}</td>" for cell in row] for row in rows)]
-    return "<table>" + "".join(f"<tr>{''.join(line)}</tr>" for line in lines) + "</table>"
+    return plain("<table>" + "".join(f"<tr>{''.join(line)}</tr>" for line in lines) + "</table>")
 
 
 def preview_clips(corpus: Corpus, target: Callable[[str], str] | None = None) -> Any:

@@ -7,9 +7,11 @@ __all__ = ['Columns', 'wanted_columns', 'to_entry', 'manifest_entries', 'librisp
            'arrow_entries']
 
 # %% ../../nbs/data/audio_readers.ipynb #ffa04217
+import csv
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -71,8 +73,9 @@ def _clip_path(name: str | None, folder: Path) -> str:
     """Paths start at the manifest. Common Voice's start in `clips`, and a manifest from Windows has backslashes."""
     if name is None:
         return ""
-    tries = [os.path.join(folder, *parts) for parts in ([name], ["clips", name], [name.replace("\\", "/")])]
-    likely = 1 if "/" not in name and (folder / "clips").is_dir() else 0
+    forward = name.replace("\\", "/")
+    tries = [os.path.join(folder, *parts) for parts in ([name], ["clips", name], [forward])]
+    likely = 1 if "/" not in forward and (folder / "clips").is_dir() else 2  # Where a missing clip will be put.
     return next((path for path in tries if os.path.exists(path)), tries[likely])
 
 
@@ -120,13 +123,21 @@ def librispeech_entries(files: Iterable[Path], columns: Columns, notes: list[str
                 yield to_entry(_row(record, columns, f"{file.name}, line {number}", notes), file.absolute().parent)
 
 
+def _ljspeech_cells(line: str) -> list[str]:
+    """Quotes are text, unless they are a spreadsheet's: those stand around the id too, or double the text's own."""
+    if line.startswith('"') or '""' in line:
+        with suppress(csv.Error):
+            return next(csv.reader([line], delimiter="|", strict=True))
+    return line.split("|")
+
+
 def ljspeech_entries(files: Iterable[Path], columns: Columns, notes: list[str]) -> Iterator[Entry]:
-    """The lines of `metadata.csv`, which has no header and no quoting."""
+    """The lines of `metadata.csv`, which has no header."""
     for file in files:
         for number, line in read_lines(file, notes):
-            if line.strip():
-                place, (name, *texts) = f"{file.name}, line {number}", line.split("|")
-                if len(texts) not in (1, 2):
+            if line.replace("|", "").strip():
+                place, (name, *cells) = f"{file.name}, line {number}", _ljspeech_cells(line)
+                if not (texts := cells[:2]) or "".join(cells[2:]).strip():
                     raise TrainnbError(f"{place} should read id|text or id|text|normalised text.", field="data")
                 path = f"wavs/{name.strip().removesuffix('.wav')}.wav"
                 record = {"id": name.strip(), "path": path, "text": texts[-1].strip() or texts[0], "raw_text": texts[0]}

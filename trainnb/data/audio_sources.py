@@ -39,12 +39,12 @@ class Lister:
     notes: list[str] = field(default_factory=list)
 
     def __call__(self, label: str, read: Reader, files: Sequence[Path]) -> pa.Table:
-        try:
-            key = [label, [(str(file.absolute()), file_key(file)) for file in files], repr(self.columns)]
+        try:  # Where a manifest's paths lead depends on `clips`, which may be unpacked after the first look.
+            stamps = [(str(file.absolute()), file_key(file), (file.parent / "clips").is_dir()) for file in files]
         except OSError as error:
             raise TrainnbError(f"Cannot read {error.filename}: {error.strerror}.", field="data") from None
         extra = [name.removeprefix("extra:") for name in self.columns if name.startswith("extra:")]
-        table, notes = index(key, partial(read, files, self.columns), extra)
+        table, notes = index([label, stamps, repr(self.columns)], partial(read, files, self.columns), extra)
         self.notes.extend(note for note in notes if note not in self.notes)
         return table
 
@@ -114,6 +114,8 @@ def _manifests(path: Path, lister: Lister, named: Sequence[str]) -> Sources:
         unwanted = [*_NOT_CLIPS, *(name for name in _UNAPPROVED if name not in named)]
         found = {name: files for name, files in found.items() if name not in unwanted}
     if "manifest" in found and "train" not in found:
+        if beside := [name for name in found if name != "manifest"]:
+            lister.notes.append(f"Only the manifest is read, and not what is beside it: {', '.join(beside[:20])}.")
         found = {"manifest": found["manifest"]}
     if len(found) > 1:
         return {name: partial(_listed, name, files, lister) for name, files in found.items()}

@@ -26,7 +26,7 @@ from ..data.asr import prepare
 from ..data.asr_vocabulary import read_vocabulary
 from ..data.audio import SAMPLE_RATE, Waveform, as_waveform
 from ..data.error_rates import error_rates, transcript_files
-from ..data.hub import is_pretrained, model_folder, read_object
+from ..data.hub import pretrained_folder, read_object
 from ..data.transcripts import normalise
 from ..models.ebranchformer import join_clips
 from ..models.fbank import features
@@ -35,6 +35,7 @@ from ..models.speech_decoder import SpeechModel
 from ..models.speech_layers import Packing
 from ..models.speech_search import Search
 from ..models.weights import InitialWeights, fill, meta_parameters
+from ..rundir.files import RunDir
 from .asr_examples import IGNORED, SpeechExamples
 from .task import KeepGoing, Record, Task
 
@@ -46,9 +47,10 @@ class SpeechTask(Task):
 
     def __init__(self, job: Job, folder: Path) -> None:
         self.job, self.settings, prepared = job, job.settings(Settings), prepare(job)
-        if not (folder / "tokenizer" / "tokenizer.json").is_file():
-            prepared.vocabulary.save(folder / "tokenizer")
-        self.vocabulary, self.sizes = read_vocabulary(folder / "tokenizer"), prepared.architecture
+        kept = RunDir(folder).tokenizer
+        if not (kept / "tokenizer.json").is_file():
+            prepared.vocabulary.save(kept)
+        self.vocabulary, self.sizes = read_vocabulary(kept), prepared.architecture
         self.loss_weights = {"ctc_loss": self.settings.ctc_weight, "attention_loss": 1 - self.settings.ctc_weight}
         self.splits = {
             name: SpeechExamples(clips, self.vocabulary, self.settings, job.global_batch_size, self.sizes.feature_norm)
@@ -62,8 +64,7 @@ class SpeechTask(Task):
 
     @cached_property
     def _weights(self) -> InitialWeights:
-        folder = model_folder(str(self.job.model)) if is_pretrained(self.job.model) else None
-        return InitialWeights(self.build_model, folder, seed=self.job.seed)
+        return InitialWeights(self.build_model, pretrained_folder(self.job), seed=self.job.seed)
 
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self._weights(name, shape)
