@@ -56,8 +56,6 @@ class _Rows(Examples):
 
 def _adjust(model: Any, job: Job) -> nn.Module:
     """Apply the job's settings to a model that knows nothing of them."""
-    if not isinstance(model, nn.Module):
-        raise TrainnbError(f"model gave a {type(model).__name__}. Give a torch module.")
     for module in model.modules() if job.dropout is not None else ():
         for name in ("p",) if isinstance(module, nn.modules.dropout._DropoutNd) else ("dropout", "attention_dropout"):
             if isinstance(getattr(module, name, None), float):
@@ -96,7 +94,9 @@ class Custom(Task):
             self.splits[name] = _Rows(task, sources, selection.rows(sum(map(len, sources))))
         for seed in (torch.manual_seed, np.random.seed, random.seed):  # Workers never exchange their first weights.
             seed(job.seed % 2**32)
-        self._model = _adjust(task.model(), job)
+        if not isinstance(model := task.model(), nn.Module):
+            raise TrainnbError(f"model gave a {type(model).__name__}. Give a torch module.")
+        self._model = _adjust(model, job)
         self._weights = {name: parameter.detach().cpu() for name, parameter in self._model.named_parameters()}
 
     def build_model(self) -> nn.Module:
