@@ -7,6 +7,7 @@ __all__ = ['count_accelerators']
 
 # %% ../../nbs/cluster/accelerators.ipynb #ed9f4b8f
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 # %% ../../nbs/cluster/accelerators.ipynb #137177f1
@@ -17,14 +18,26 @@ _VISIBLE = {
 }
 
 
+def _granted(files: Iterable[Path]) -> int:
+    return sum("SLURM_JOB_ID" not in os.environ or os.access(file, os.R_OK) for file in files)
+
+
+def _is_amd_gpu(gpu_id: Path) -> bool:
+    try:
+        return gpu_id.read_text().strip() != "0"
+    except PermissionError:  # The driver's answer for a GPU outside this control group.
+        return False
+
+
 def _installed(kind: str, root: Path) -> int:
     if kind == "npu":
-        return len(list(root.glob("dev/davinci[0-9]*")))
+        return _granted(root.glob("dev/davinci[0-9]*"))
     if kind == "hpu":  # Laptops' neural engines appear under /dev/accel too.
-        drivers = [path.resolve().name for path in root.glob("sys/class/accel/accel[0-9]*/device/driver")]
-        return drivers.count("habanalabs") or len(list(root.glob("dev/hl[0-9]*")))
+        cards = root.glob("sys/class/accel/accel[0-9]*")
+        names = [card.name for card in cards if (card / "device/driver").resolve().name == "habanalabs"]
+        return _granted(root / "dev/accel" / name for name in names) or _granted(root.glob("dev/hl[0-9]*"))
     amd = root.glob("sys/class/kfd/kfd/topology/nodes/*/gpu_id") if os.access(root / "dev/kfd", os.R_OK) else ()
-    return len(list(root.glob("dev/nvidia[0-9]*"))) or sum(path.read_text().strip() != "0" for path in amd)
+    return _granted(root.glob("dev/nvidia[0-9]*")) or sum(map(_is_amd_gpu, amd))
 
 
 def count_accelerators(device: str, root: Path = Path("/")) -> int:
