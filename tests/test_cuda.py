@@ -9,10 +9,11 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-@pytest.mark.parametrize("zero_stage", ["off", 0, 2, 3])
-def test_cuda_follows_the_cpu(zero_stage, tiny_job, tmp_path):
+@pytest.mark.parametrize("zero_stage, fast_path", [("off", True), (0, True), (2, True), (3, True), (3, False)])
+def test_cuda_follows_the_cpu(zero_stage, fast_path, tiny_job, tmp_path):
+    """The stock forward pass reads buffers, which have to be on the device too."""
     reference = trainnb.train(tiny_job(tmp_path / "cpu"))
-    run = trainnb.train(tiny_job(tmp_path / "cuda", device="auto", zero_stage=zero_stage))
+    run = trainnb.train(tiny_job(tmp_path / "cuda", {"fast_path": fast_path}, device="auto", zero_stage=zero_stage))
     assert run.summary["device"] == "cuda"
     assert losses(run) == pytest.approx(losses(reference), abs=1e-3)
 

@@ -45,6 +45,7 @@ def test_two_workers_agree_with_one(layout, job, reference, tmp_path):
         (row["id"], row["label"]) for row in predictions[1]
     ]
     assert [row["id"] for row in predictions[0]] == list(range(1000, 1007))
+    assert "_tensor` is deprecated" not in (run.path / "logs" / "rank-0.log").read_text()
 
 
 @pytest.mark.parametrize("zero_stage", ["off", 0, 2, 3])

@@ -6,6 +6,7 @@
 __all__ = ['DeepSpeedEngine', 'ZeroEngine']
 
 # %% ../../nbs/training/deepspeed_engine.ipynb #e0cfa7ff
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from deepspeed import utils as zero
 from torch import Tensor, nn
 
+from ..config.errors import TrainnbError
 from ..config.job import Job
 from ..models.weights import fill
 from ..tasks.task import Task
@@ -38,6 +40,10 @@ class _OneAtATime(nn.Module):
             yield parameter
 
 # %% ../../nbs/training/deepspeed_engine.ipynb #81490ebd
+_OLD_COLLECTIVES = r"`torch\.distributed\.(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated"
+"""torch's warning about what ZeRO calls for every layer. A user can do nothing about it."""
+
+
 class DeepSpeedEngine(Engine):
     """The engine for `zero_stage` 0, and the base of the others."""
 
@@ -46,20 +52,26 @@ class DeepSpeedEngine(Engine):
     ) -> None:
         super().__init__(task, job, device)
         self.team = team
-        # On a CPU, DeepSpeed would spend a minute compiling an operator that only its inference engine calls.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        warnings.filterwarnings("ignore", _OLD_COLLECTIVES, FutureWarning)
+        if device.kind == "cpu":  # DeepSpeed would spend a minute compiling an operator that only inference calls.
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(device.backend, auto_mpi_discovery=False)
+        halves = {"bf16": torch.bfloat16, "fp16": torch.float16} if job.zero_stage else {}
+        dtype = halves.get(job.precision, torch.float32)
         if job.zero_stage == 3:
-            dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[job.precision]
             deepspeed.zero.Init(module=_OneAtATime(self.parameters, weights, dtype), config_dict_or_path=config)
         else:
-            fill(self.model, lambda name, shape: weights(name, shape).float())
+            fill(self.model, lambda name, shape: weights(name, shape).to(device.torch, dtype))
+        self.model.to(device.torch)  # For the buffers: DeepSpeed moves nothing of a model that is already sharded.
         groups = parameter_groups(self.model, job, fused=device.fused_optimizer)
         own = {"model_parameters": groups} if "optimizer" in config else {"optimizer": make_optimizer(groups, job)}
         self.engine = deepspeed.initialize(model=Passes(self.model), config=config, **own)[0]
         self.passes, self.optimizer = self.engine, self.engine.basic_optimizer
         self.zero_stage = int(self.engine.zero_optimization_stage())
-        self.scaler = self.engine.torch_autocast_z0_gradscaler
+        if "torch_autocast" in config and not hasattr(self.engine, "torch_autocast_z0_gradscaler"):
+            message = f"zero_stage=0 in {job.precision} needs torch_autocast, which DeepSpeed {deepspeed.__version__}"
+            raise TrainnbError(f"{message} lacks. Set zero_stage to off or 1.", field="zero_stage")
+        self.scaler = getattr(self.engine, "torch_autocast_z0_gradscaler", None)
         if self.scaler:
             self.scaler.set_growth_interval(job.loss_scale.growth_interval)
             self.loss_scale = (2.0**job.loss_scale.initial_power, 0)
@@ -105,7 +117,8 @@ class ZeroEngine(DeepSpeedEngine):
     def step(self, rate: float) -> Tensor:
         self.set_rate(rate)
         self.engine.step()
-        return torch.as_tensor(self.engine.get_global_grad_norm())
+        # After an overflow, Intel's fork still has the norm of the update before.
+        return torch.as_tensor(torch.inf if self.zero.overflow else self.engine.get_global_grad_norm())
 
     def masters(self) -> list[Tensor]:
         stage3 = self.zero_stage == 3
