@@ -5,4 +5,4 @@ hostfile: /job/hostfile
 launcher: deepspeed
 ssh_timeout_seconds: 30
 env:
-  PT_HPU_LAZY_MODE: 1  # Intel's legacy mode; 0 for eager mode, its default now
+  PT_HPU_LAZY_MODE: 1  # Intel's legacy mode, which needs its fork of torch; 0 for eager mode, its default now
