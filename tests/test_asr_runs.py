@@ -134,7 +134,9 @@ def test_a_resumed_run_stays_one_run_in_weights_and_biases(killed):
         for record in wandb_records(second)
         if record.HasField("history")
     ]
-    logged = {row["_step"]: row["train/loss"] for row in history}
+    axes = {record.metric.glob_name: record.metric.step_metric for record in wandb_records(second)}
+    assert axes["*"] == "update" and all(row["update"] == row["_step"] for row in history)
+    logged = {row["update"]: row["train/loss"] for row in history}
     assert 1 < min(logged) < 40 and logged == {
         line["step"]: line["loss"] for line in updates(killed)[min(logged) - 1 :]
     }

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import trainnb
+from trainnb.config.errors import missing_extra
 from trainnb.training.trackers import Trackers
 
 
@@ -36,7 +37,7 @@ def test_a_missing_package_is_reported_and_the_other_tracker_goes_on(job, tmp_pa
     monkeypatch.setitem(sys.modules, "wandb", None)
     warnings = []
     finish(Trackers(job, tmp_path, warn=warnings.append))
-    assert len(warnings) == 1 and "pip install '.[wandb]'" in warnings[0]
+    assert len(warnings) == 1 and missing_extra("wandb", "wandb") in warnings[0]
     assert logged_steps(tmp_path) == [2, 3]
 
 

@@ -63,9 +63,10 @@ class WeightsAndBiases:
             allow_val_change=True,
             settings=self.wandb.Settings(console="off", login_timeout=10, init_timeout=60, finish_timeout=60),
         )
+        self.run.define_metric("*", step_metric="update")
 
     def log(self, step: int, values: dict[str, float]) -> None:
-        self.run.log(values, step=step)  # W&B passes over a step that it already has, as after a resume.
+        self.run.log({**values, "update": step}, step=step)
 
     def table(self, step: int, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         table = self.wandb.Table(columns=list(columns), data=[list(row) for row in rows])
