@@ -132,6 +132,8 @@ def take_over(engine: Engine, stored: Stored, note: Callable[[str], None]) -> No
         raise TrainnbError(message, field="init_from")
     if missing:
         note(f"Warning: init_from has nothing that fits {', '.join(missing)}; they start as they would without it.")
+    if surplus := sorted(stored.shapes.keys() - engine.shapes.keys()):
+        note(f"Warning: this model has no place for {len(surplus)} of the stored tensors, such as {surplus[0]}.")
     for name in engine.shapes.keys() - engine.parameters.keys() - set(missing):
         engine.write(name, stored(name, engine.shapes[name]))
 
