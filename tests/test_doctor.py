@@ -18,6 +18,8 @@ from trainnb.checks.installation import check_slurm
 from trainnb.training.examination import build_obstacle
 
 BIN = Path(sys.executable).parent
+# A file that is no image is refused by Apptainer; where that is not on PATH, srun names the missing program.
+NO_CONTAINER = "image format not recognized" if shutil.which("apptainer") else "apptainer"
 
 
 @pytest.fixture(autouse=True)
@@ -105,7 +107,7 @@ def test_rehearsal(cluster, tmp_path):
         ("submit", {"partition": "absent"}, ["Slurm refuses", "debug"]),
         ("set-up", {"setup": ["module-that-is-absent load cuda"]}, ["command not found", "`setup`"]),
         ("paths", {"node_local": ["/absent"]}, ["/absent does not exist on node1, node2"]),
-        ("container", {"container": "site.yaml"}, ["apptainer", "trainnb site image"]),
+        ("container", {"container": "site.yaml"}, [NO_CONTAINER, "trainnb site image"]),
     ],
 )
 def test_a_broken_site(cluster, tmp_path, stage, site, words):
