@@ -310,8 +310,9 @@ def test_workers_see_their_gpus_on_fewer_nodes_than_the_job_has(cluster, tmp_pat
     code += "step = srun(job, job.hosts()[:1], 2, {}) + ['printenv', 'CUDA_VISIBLE_DEVICES']; "
     code += "subprocess.run(step, env=step_environment(os.environ))"
     wrap = shlex.join([sys.executable, "-c", code])
-    cluster.slurm("sbatch", "--wait", "-N2", *asked.split(), f"--output={tmp_path}/out.log", f"--wrap={wrap}")
-    assert (tmp_path / "out.log").read_text().split() == ["0,1", "0,1"]
+    logs = [f"--output={tmp_path}/out.log", f"--error={tmp_path}/err.log"]  # srun has remarks of its own.
+    cluster.slurm("sbatch", "--wait", "-N2", *asked.split(), *logs, f"--wrap={wrap}")
+    assert (tmp_path / "out.log").read_text().split() == ["0,1", "0,1"], (tmp_path / "err.log").read_text()
 
 
 def test_mistakes_inside_an_allocation(cluster, config, tmp_path):
