@@ -13,9 +13,12 @@ lab: .venv/.installed
 	.venv/bin/jupyter lab
 
 # In its own process, without workers, nbdev-test spends minutes at exit collecting the shell of each notebook.
+# Two tests run at once, and threads that wait for each other on busy cores slow both down severalfold.
+test: export OMP_NUM_THREADS = 1
 test: .venv/.installed
+	.venv/bin/python -m compileall -q trainnb  # Else, under PYTHONDONTWRITEBYTECODE, every worker compiles it anew.
 	.venv/bin/nbdev-test --n-workers 2 --pause 0
-	.venv/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-oldest:
 	PYTHON=$(PYTHON) tools/test-oldest $(ARGS)

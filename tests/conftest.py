@@ -50,6 +50,12 @@ def tiny_job(headlines, tiny_bert):
     return make
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no process is left to run one of them alone at the end."""
+    longest = ("test_cluster", "test_kills", "test_resume", "test_layouts")
+    items.sort(key=lambda item: item.path.stem not in longest)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """In CI, where everything is installed, a test may skip only for want of an accelerator."""
