@@ -7,7 +7,7 @@ __all__ = ['Piece', 'Partition', 'Lamb', 'zero_partition']
 
 # %% ../../nbs/training/lamb.ipynb #cc04f1da
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -103,6 +103,7 @@ def zero_partition(optimizer: Lamb, parameters: Sequence[nn.Parameter], device: 
     for number, parameter in enumerate(parameters):
         if (zero := getattr(parameter, "_z3_optimizer", None)) is not None:
             buffer, start, size = zero.grad_position[zero.get_param_id(parameter)]
+            size = max(0, min(size, cast(Any, parameter).ds_numel - dist.get_rank() * size))
             flat = zero.fp32_partitioned_groups_flat[buffer]
         elif (mapping := getattr(parameter, "_hp_mapping", None)) is not None:
             start, size = mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel
