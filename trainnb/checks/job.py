@@ -69,8 +69,8 @@ OLDEST_TORCH = (2, 6)
 def check_machine(job: Job, *, accelerator: bool) -> Iterator[Finding]:
     """What the job needs of the machine that it trains on. A site's nodes have packages of their own."""
     if job.precision == "fp16" and not accelerator:
-        message = "precision=fp16 needs an accelerator, and this job would run on the CPU. Use bf16 or fp32."
-        yield Finding("error", "precision", message)
+        message = "precision=fp16 needs an accelerator, and this job would run on the CPU. Use bf16 or fp32"
+        yield Finding("error", "precision", f"{message}, or give the profile of a site with accelerators as cluster.")
     if job.reduce_precision == "fp16" and job.precision != "fp16":
         message = "reduce_precision=fp16 sends gradients without the loss scaling of precision=fp16"
         yield Finding("warning", "reduce_precision", f"{message}, so small ones become zero. Use bf16.")
