@@ -26,7 +26,8 @@ def _distribute(module: nn.Module, job: Job) -> DistributedDataParallel:
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
     # All workers start from equal weights, and evaluate different numbers of rows: nothing is to be broadcast.
-    wrapped = DistributedDataParallel(module, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
+    options: dict[str, Any] = {"init_sync": False} if torch.__version__ >= "2.7" else {}
+    wrapped = DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True, **options)
     if job.reduce_precision in ("bf16", "fp16"):
         compress = getattr(default_hooks, f"{job.reduce_precision}_compress_hook")
         # Under its own name, DDP refuses the bf16 hook unless torch has CUDA and NCCL.
