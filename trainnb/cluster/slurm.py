@@ -36,7 +36,7 @@ def call(*argv: str, stdin: str = "", env: Mapping[str, str] | None = None, time
         done = subprocess.run(
             argv, input=stdin, env=clean, capture_output=True, text=True, errors="replace", timeout=timeout
         )
-    except FileNotFoundError:
+    except (FileNotFoundError, PermissionError):  # The second if PATH has a folder that the user may not read.
         raise SlurmError(
             f"{argv[0]} is not on PATH. Run this on a login node, or load Slurm's module.", field="cluster"
         ) from None
