@@ -9,14 +9,14 @@ from helpers import Training, assert_identical, is_alive, kill, last_step, wait_
 
 import trainnb
 
-# Every kill costs a fresh start of the workers, so only CI takes the time for twenty.
-KILLS = 20 if os.environ.get("CI") else 4
+KILLS = 20
 
 
+@pytest.mark.skipif(not os.environ.get("CI"), reason="twenty restarts take minutes; set CI=1 to run them")
 @pytest.mark.parametrize("layout", [{}, {"zero_stage": 3, "processes": 2}], ids=["torch", "zero-3"])
-def test_kills_change_nothing(layout, tiny_job, tmp_path):
+def test_twenty_kills_change_nothing(layout, tiny_job, tmp_path):
     # Far more updates than the kills need: a kill may land several updates late on a busy machine.
-    steps = 5 * KILLS + 10 if layout else 20 * KILLS
+    steps = 110 if layout else 400
     settings = dict(max_steps=steps, dropout=0.1, checkpoint_every=2, eval_every=7, global_batch_size=8, **layout)
     reference = trainnb.train(tiny_job(tmp_path / "reference", **settings))
     job, rng = tiny_job(tmp_path / "killed", **settings), random.Random(0)
