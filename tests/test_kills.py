@@ -12,6 +12,7 @@ import trainnb
 KILLS = 20
 
 
+@pytest.mark.timeout(1800)
 @pytest.mark.skipif(not os.environ.get("CI"), reason="twenty restarts take minutes; set CI=1 to run them")
 @pytest.mark.parametrize("layout", [{}, {"zero_stage": 3, "processes": 2}], ids=["torch", "zero-3"])
 def test_twenty_kills_change_nothing(layout, tiny_job, tmp_path):
