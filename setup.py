@@ -26,5 +26,9 @@ setup(
     # The recipes have one source, the top-level folder, and are installed inside the package.
     packages=[*find_packages(include=["trainnb*"]), "trainnb.recipes"],
     package_dir={"trainnb.recipes": "recipes"},
-    package_data={"trainnb": ["presets/*", "profiles/*", "samples/**/*", "py.typed"], "trainnb.recipes": ["*.ipynb"]},
+    package_data={
+        "": ["presets/*.yaml"],
+        "trainnb": ["profiles/*", "samples/**/*", "py.typed"],
+        "trainnb.recipes": ["*.ipynb"],
+    },
 )

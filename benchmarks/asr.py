@@ -19,7 +19,7 @@ from common import isolated, machine, table, updates
 import trainnb
 from trainnb.config.changes import change
 from trainnb.config.job import Job
-from trainnb.data.asr import prepare
+from trainnb.tasks.asr.prepare import prepare
 
 WARM_UP = 2
 VOCAB_SIZE = 5000
@@ -55,9 +55,9 @@ def save_batches(job: Job, folder: Path) -> list[int]:
     from torch.nn.utils.rnn import pad_sequence
 
     from trainnb.config.plan import Layout, make_plan
-    from trainnb.tasks.asr import make_task
-    from trainnb.training.team import Team
-    from trainnb.training.updates import Phase, Updates
+    from trainnb.tasks.asr.task import make_task
+    from trainnb.training.batches import Phase, Updates
+    from trainnb.training.runtime.distributed import Team
 
     task = make_task(job, folder)
     source = Updates(Phase(job, task, make_plan(job, Layout(), [len(task.splits["train"])]), after=0), Team())

@@ -23,12 +23,12 @@ ROUNDS = 3
 
 def trainnb_pauses(model: str, folder: Path) -> list[float]:
     """Each save starts with the disk at rest, as it does when saves are minutes apart."""
-    from trainnb.tasks.classify import make_task
-    from trainnb.training.devices import select_device
-    from trainnb.training.progress import Progress
-    from trainnb.training.saving import Saver
-    from trainnb.training.team import Team
-    from trainnb.training.torch_engine import TorchEngine
+    from trainnb.tasks.classify.task import make_task
+    from trainnb.training.checkpoint.manager import Saver
+    from trainnb.training.engines.ddp import TorchEngine
+    from trainnb.training.runtime.devices import select_device
+    from trainnb.training.runtime.distributed import Team
+    from trainnb.training.state import Progress
 
     job, run = trainnb.preset("tnews", model=model), RunDir(folder)
     run.checkpoints.mkdir(parents=True)

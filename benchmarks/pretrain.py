@@ -95,8 +95,8 @@ def with_trainnb(shards: Path, sizes: dict[str, int], batch: int, steps: int, fo
 
 def read_epoch(shards: Path, batch: int = 16) -> float:
     """Make every batch of an epoch as a worker does, and give the seconds that one takes."""
-    from trainnb.tasks.pretrain import make_task
-    from trainnb.tasks.task import Draw
+    from trainnb.tasks.base import Draw
+    from trainnb.tasks.pretrain.task import make_task
 
     with tempfile.TemporaryDirectory() as folder:
         rows = make_task(job_for(shards, SMALL), Path(folder)).splits["train"]

@@ -39,10 +39,10 @@ def measuring_seconds(job: trainnb.Job, scratch: Path) -> tuple[float, float]:
 
     from trainnb.models.bert import PackedClassifier
     from trainnb.rundir.files import RunDir
-    from trainnb.training.devices import select_device
-    from trainnb.training.flops import FlopCounter
-    from trainnb.training.team import Team
-    from trainnb.training.timing import Timer
+    from trainnb.training.metrics.flops import FlopCounter
+    from trainnb.training.metrics.timing import Timer
+    from trainnb.training.runtime.devices import select_device
+    from trainnb.training.runtime.distributed import Team
 
     (run := RunDir(scratch / "timer")).logs.mkdir(parents=True)
     timer, start = Timer(job, run, Team(), select_device("cpu", 0), 0), time.perf_counter()

@@ -180,7 +180,7 @@ def data_memory(folder: Path, model: str) -> dict[str, Any]:
     import numpy as np
 
     import trainnb
-    from trainnb.tasks.classify import make_task
+    from trainnb.tasks.classify.task import make_task
 
     job = trainnb.preset("tnews", data=str(folder), model=model)
     train = make_task(job, folder).splits["train"]

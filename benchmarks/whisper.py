@@ -38,7 +38,7 @@ def make_job(args: argparse.Namespace, contender: str) -> trainnb.Job:
 
 
 def corpus_splits(job: trainnb.Job) -> dict[str, Any]:
-    from trainnb.data.whisper import prepare
+    from trainnb.tasks.whisper.prepare import prepare
 
     return prepare(job).corpus.splits
 
@@ -123,7 +123,7 @@ def in_pipeline(model: str | Path, waves: list[np.ndarray]) -> list[str]:
 def score(args: argparse.Namespace) -> None:
     from transformers import WhisperTokenizer
 
-    from trainnb.data.whisper_scores import whisper_scores
+    from trainnb.tasks.whisper.data.scores import whisper_scores
 
     splits = corpus_splits(make_job(args, "full"))
     clips = splits["test" if "test" in splits else "validation"]

@@ -15,11 +15,11 @@ from collections.abc import Callable
 from functools import partial
 
 import trainnb
-from trainnb.config.files import preset_files
 from trainnb.config.job import Job
+from trainnb.config.registry import preset_files
 from trainnb.rundir.files import RunDir
 from trainnb.rundir.metrics import Follower
-from trainnb.widgets.editor import Editor, edit
+from trainnb.widgets.editor.editor import Editor, edit
 from trainnb.widgets.monitor import Monitor
 
 LINE = (

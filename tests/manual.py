@@ -113,7 +113,7 @@ WORKER = "import os; os.environ.clear(); os.environ.update(env); from trainnb.tr
 def fork_worker(run, commands, **options):
     context = multiprocessing.get_context("forkserver")
     tasks = [f"trainnb.tasks.{kind}" for kind in ("classify", "pretrain", "asr", "whisper")]
-    context.set_forkserver_preload(["trainnb.training.attempt", *tasks, "torch._dynamo", "pytest"])
+    context.set_forkserver_preload(["trainnb.training.setup", *tasks, "torch._dynamo", "pytest"])
     (command,) = commands
     worker = context.Process(target=exec, args=(WORKER, {"env": dict(command.env), "run": str(run.path)}))
     worker.start()

@@ -9,22 +9,22 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from trainnb.config.ebranchformer import Architecture, subsampled
-from trainnb.config.errors import TrainnbError
+from trainnb.common.errors import TrainnbError
 from trainnb.config.presets import preset
-from trainnb.config.tasks.asr import Decoding
-from trainnb.data.asr import inspect, prepare
-from trainnb.data.asr_vocabulary import Vocabulary, train_vocabulary
-from trainnb.data.audio import read_audio
-from trainnb.models.ctc_prefix import PrefixScorer
-from trainnb.models.ebranchformer import FrontEnd, join_clips
-from trainnb.models.fbank import log_mel
-from trainnb.models.speech_decoder import SpeechModel
+from trainnb.data.audio.decode import read_audio
 from trainnb.models.speech_layers import Packing, RelativeAttention, sinusoids
-from trainnb.models.speech_search import Search
 from trainnb.models.weights import fill
-from trainnb.tasks.asr import make_task
-from trainnb.tasks.task import Draw
+from trainnb.tasks.asr.data.architecture import Architecture, subsampled
+from trainnb.tasks.asr.data.vocabulary import Vocabulary, train_vocabulary
+from trainnb.tasks.asr.model.ctc_prefix import PrefixScorer
+from trainnb.tasks.asr.model.decoder import SpeechModel
+from trainnb.tasks.asr.model.encoder import FrontEnd, join_clips
+from trainnb.tasks.asr.model.fbank import log_mel
+from trainnb.tasks.asr.model.search import Search
+from trainnb.tasks.asr.prepare import inspect, prepare
+from trainnb.tasks.asr.settings import Decoding
+from trainnb.tasks.asr.task import make_task
+from trainnb.tasks.base import Draw
 
 SIZES = {
     **{"hidden_size": 32, "conv_channels": 8, "kernel_size": 7, "encoder_layers": 2, "decoder_layers": 2},

@@ -10,7 +10,7 @@ import pytest
 from helpers import assert_identical, assert_same_losses, kill_at_step, read_lines, updates
 
 import trainnb
-from trainnb.data.error_rates import error_rates
+from trainnb.data.audio.error_rates import error_rates
 
 SIZES = {
     **{"feature_norm": "together", "hidden_size": 18, "num_attention_heads": 3, "conv_channels": 5, "kernel_size": 5},

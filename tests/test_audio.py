@@ -11,12 +11,13 @@ import pyarrow.parquet
 import pytest
 import soundfile
 
-from trainnb.config.errors import TrainnbError
+from trainnb.common.errors import TrainnbError
 from trainnb.config.presets import preset
-from trainnb.data import asr, audio_scan
-from trainnb.data.audio import decode, read_audio
-from trainnb.data.audio_corpus import load_corpus
-from trainnb.data.error_rates import error_rates
+from trainnb.data.audio import scan as audio_scan
+from trainnb.data.audio.corpus import load_corpus
+from trainnb.data.audio.decode import decode, read_audio
+from trainnb.data.audio.error_rates import error_rates
+from trainnb.tasks.asr import prepare as asr
 
 
 def tone(seconds=0.5, rate=16_000, hertz=440):

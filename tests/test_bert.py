@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
-from trainnb.models import bert_attention
+from trainnb.models import packed_attention as bert_attention
 from trainnb.models.bert import PackedClassifier, encode, has_fast_path
-from trainnb.models.bert_attention import Packing
-from trainnb.models.classifier import padded_inputs
+from trainnb.models.packed_attention import Packing
+from trainnb.tasks.classify.model import padded_inputs
 
 FAMILIES = ["bert", "roberta", "xlm-roberta", "camembert", "megatron-bert"]
 LENGTHS = np.array([7, 30, 1, 12, 28, 7, 3])

@@ -8,9 +8,9 @@ import sys
 import numpy as np
 import pytest
 
-from trainnb.config.errors import TrainnbError
+from trainnb.common.errors import TrainnbError
 from trainnb.config.presets import preset
-from trainnb.data.classify import inspect, prepare, preview
+from trainnb.tasks.classify.prepare import inspect, prepare, preview
 
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "rain", "sun", "snow"]
 TRAIN = [{"sentence": text, "label": label} for text, label in [("rain", "10"), ("sun sun", "9"), ("snow", "10")] * 10]
@@ -56,7 +56,7 @@ def test_real_tnews(make, shared):
 
 def test_the_sample_is_announced_and_needs_no_torch(make):
     script = (
-        "import sys; from trainnb.config.presets import preset; from trainnb.data.classify import inspect;"
+        "import sys; from trainnb.config.presets import preset; from trainnb.tasks.classify.prepare import inspect;"
         "print(inspect(preset('tnews', model=sys.argv[1]))); assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     printed = subprocess.check_output([sys.executable, "-c", script, make({}).model], text=True)

@@ -10,11 +10,12 @@ import transformers as hf
 from safetensors.torch import save_file
 
 import trainnb
-from trainnb.config.errors import TrainnbError
+from trainnb.common.errors import TrainnbError
 from trainnb.config.presets import preset
 from trainnb.models.bert import PackedClassifier
 from trainnb.models.weights import fill, meta_parameters
-from trainnb.tasks.classify import load_model, make_task
+from trainnb.tasks.classify.inference import load_model
+from trainnb.tasks.classify.task import make_task
 
 WORDS = [f"w{number}" for number in range(12)]
 LABELS = [7, 10, 104]

@@ -15,8 +15,8 @@ from sandbox import held_in_mid_run, processes_of, starts, until, write_profile,
 
 import trainnb
 from trainnb import TrainnbError
-from trainnb.cluster.profile import Profile
-from trainnb.cluster.ssh import remote_script, shell_on
+from trainnb.cluster.launch.ssh import remote_script, shell_on
+from trainnb.cluster.site.schema import Profile
 
 TNEWS = REPOSITORY / "recipes" / "tnews.ipynb"
 STEPS = 150
@@ -306,7 +306,7 @@ def test_unreachable_host(cluster, config, recipe, tmp_path):
 
 @pytest.mark.parametrize("asked", ["--exclusive", "--gpus=4", "--gpus-per-node=2", "--gres=gpu:2 --cpus-per-gpu=2"])
 def test_workers_see_their_gpus_on_fewer_nodes_than_the_job_has(cluster, tmp_path, asked):
-    code = "import os, subprocess; from trainnb.cluster.allocation import *; job = current_allocation(); "
+    code = "import os, subprocess; from trainnb.cluster.slurm.allocation import *; job = current_allocation(); "
     code += "step = srun(job, job.hosts()[:1], 2, {}) + ['printenv', 'CUDA_VISIBLE_DEVICES']; "
     code += "subprocess.run(step, env=step_environment(os.environ))"
     wrap = shlex.join([sys.executable, "-c", code])

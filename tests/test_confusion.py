@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from matplotlib import font_manager
 
-from trainnb.analysis.confusion import MAX_CLASSES, font_for, plot_confusion
+from trainnb.analysis.figures.confusion import MAX_CLASSES, font_for, plot_confusion
 
 CHINESE = {"labels": ["103", "104"], "names": ["体育", "财经"], "matrix": [[8, 2], [0, 30]]}
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from trainnb.common.errors import TrainnbError
 from trainnb.config.changes import change
-from trainnb.config.deepspeed_export import deepspeed_config
-from trainnb.config.deepspeed_import import read_deepspeed
-from trainnb.config.errors import TrainnbError
+from trainnb.config.deepspeed.export import deepspeed_config
+from trainnb.config.deepspeed.read import read_deepspeed
 from trainnb.config.plan import Layout, make_plan
 from trainnb.config.presets import preset
 from trainnb.config.schedules import learning_rate

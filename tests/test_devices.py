@@ -10,9 +10,9 @@ import torch
 
 import trainnb
 from trainnb import TrainnbError
-from trainnb.tasks.task import Draw
-from trainnb.training import devices
-from trainnb.training.devices import select_device
+from trainnb.tasks.base import Draw
+from trainnb.training.runtime import devices
+from trainnb.training.runtime.devices import select_device
 
 
 @pytest.fixture

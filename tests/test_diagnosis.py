@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import trainnb
-from trainnb.analysis.diagnosis import kind_of
+from trainnb.analysis.logs.diagnosis import kind_of
 
 
 def steps(first, last, loss="2.5"):

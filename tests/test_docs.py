@@ -16,8 +16,8 @@ from manual import PROGRAMS, Reader, write_models
 
 from trainnb.cli.common import join_parameters
 from trainnb.cli.main import app
-from trainnb.cluster.hostfile import parse_hosts
-from trainnb.cluster.profiles import make_profile
+from trainnb.cluster.site.files import make_profile
+from trainnb.cluster.site.hostfile import parse_hosts
 
 PAGES = {path.name: path for path in (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")))}
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)

@@ -13,9 +13,9 @@ import sandbox
 from helpers import command, wait_for
 from sandbox import processes_of, write_profile
 
-from trainnb.api.rehearsal import rehearse, trial_job
-from trainnb.checks.installation import check_slurm
-from trainnb.training.examination import build_obstacle
+from trainnb.doctor.installation import check_slurm
+from trainnb.doctor.smoke_test import rehearse, trial_job
+from trainnb.training.selftest import build_obstacle
 
 BIN = Path(sys.executable).parent
 # A file that is no image is refused by Apptainer; where that is not on PATH, srun names the missing program.

@@ -5,7 +5,7 @@ import json
 import pytest
 from huggingface_hub import constants
 
-from trainnb.config.errors import TrainnbError
+from trainnb.common.errors import TrainnbError
 from trainnb.config.job import Job
 from trainnb.data.hub import HubUnreachable, is_pretrained, model_config, model_folder, tokenizer_folder
 

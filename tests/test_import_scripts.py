@@ -8,7 +8,7 @@ import pytest
 from helpers import command
 
 import trainnb
-from trainnb.cluster.profiles import load_profile
+from trainnb.cluster.site.files import load_profile
 
 TRAINER = "run_glue.py --per_device_train_batch_size 4 --gradient_accumulation_steps 2 --num_train_epochs 1"
 MEGATRON = "pretrain_gpt.py --seq-length 64 --train-iters 100 --micro-batch-size 2"

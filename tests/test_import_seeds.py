@@ -162,7 +162,7 @@ def test_whisper_on_ascend(original):
 
 @pytest.mark.parametrize("number", range(5))
 def test_the_files_that_are_written_load_again(original, number):
-    from trainnb.cluster.profiles import load_profile
+    from trainnb.cluster.site.files import load_profile
 
     imported = original(number)
     written = imported.save("job.yaml")

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import trainnb
-from trainnb.cluster.scripts.shell import evaluate
-from trainnb.cluster.scripts.state import Record, State
-from trainnb.cluster.scripts.text import Mark, literal, numbered
+from trainnb.importer.bash.interpreter import evaluate
+from trainnb.importer.bash.state import Record, State
+from trainnb.importer.bash.text import Mark, literal, numbered
 
 ARGUMENTS = ["first", "two words", ""]
 

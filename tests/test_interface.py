@@ -18,13 +18,13 @@ from trainnb.rundir.files import MODEL_NOTE, RunDir
 HOMES = {
     "checks.report": "Check",
     "config.plan": "Plan",
-    "config.errors": "Finding",
+    "common.errors": "Finding",
     "api.sweeps": "Sweep",
     "analysis.throughput": "Comparison",
-    "analysis.diagnosis": "Failure",
-    "cluster.scripts.importing": "ImportedScript",
-    "cluster.scripts.text": "Unread",
-    "widgets.editor": "Editor",
+    "analysis.logs.diagnosis": "Failure",
+    "importer.script": "ImportedScript",
+    "importer.bash.text": "Unread",
+    "widgets.editor.editor": "Editor",
     "widgets.runs": "Runs",
 }
 
@@ -76,7 +76,7 @@ def test_the_commands():
 
 @pytest.mark.parametrize("what", ["job", "profile", "status", "config", "checkpoint", "model"])
 def test_a_later_format_is_refused(what, tmp_path):
-    from trainnb.cluster.profiles import load_profile, make_profile, save_profile
+    from trainnb.cluster.site.files import load_profile, make_profile, save_profile
 
     run, site = RunDir(tmp_path), tmp_path / "site.yaml"
     trainnb.save_job(trainnb.preset("tnews"), run.config)

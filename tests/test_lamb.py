@@ -10,9 +10,9 @@ from pretrain_fixtures import pretrain_job, write_shards
 import trainnb
 from trainnb.config.changes import phases
 from trainnb.config.schedules import learning_rate
-from trainnb.tasks.pretrain import make_task
-from trainnb.training.lamb import Lamb
-from trainnb.training.optimizers import make_optimizer, parameter_groups
+from trainnb.tasks.pretrain.task import make_task
+from trainnb.training.optim.build import make_optimizer, parameter_groups
+from trainnb.training.optim.lamb import Lamb
 
 
 def test_the_worked_value():

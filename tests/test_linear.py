@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from trainnb.models import linear as kernels
+from trainnb.models import cpu_ops as kernels
 
 
 @pytest.fixture

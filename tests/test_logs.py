@@ -17,8 +17,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import trainnb
-from trainnb.analysis import blocks
-from trainnb.analysis.formats.megatron import Megatron
+from trainnb.analysis.logs import scan as blocks
+from trainnb.analysis.logs.formats.megatron import Megatron
 
 
 def iteration(step, milliseconds=700.0, *, stamp=True, loss="2.104000E-01", total=300):

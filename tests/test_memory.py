@@ -7,18 +7,18 @@ import pytest
 import torch
 
 import trainnb
-from trainnb.analysis.footprint import model_parts
-from trainnb.checks.capacity import capacity_of
 from trainnb.checks.report import check_job
-from trainnb.config.ebranchformer import read_architecture
+from trainnb.checks.resources.capacity import capacity_of
+from trainnb.checks.resources.estimate import model_layers
 from trainnb.config.plan import Layout
+from trainnb.tasks.asr.data.architecture import read_architecture
 
 
 def real_model(job):
     import transformers
 
     if job.task.kind == "asr":
-        from trainnb.models.speech_decoder import SpeechModel
+        from trainnb.tasks.asr.model.decoder import SpeechModel
 
         return SpeechModel(read_architecture(job.architecture), job.task.vocab_size)
     kinds = {"classify": "AutoModel", "pretrain": "AutoModelForPreTraining", "whisper": "AutoModelForSpeechSeq2Seq"}
@@ -32,7 +32,7 @@ def test_parameters_are_those_of_the_real_model(name):
     job = trainnb.preset(name)
     with torch.device("meta"):
         real = sum(parameter.numel() for parameter in real_model(job).parameters())
-    assert sum(part.parameters * part.count for part in model_parts(job, job.architecture, cpu=True)) == real
+    assert sum(part.parameters * part.count for part in model_layers(job, job.architecture, cpu=True)) == real
 
 
 @pytest.fixture

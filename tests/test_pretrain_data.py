@@ -14,16 +14,18 @@ from hypothesis import strategies as st
 from pretrain_fixtures import SIZES, VOCABULARY, pretrain_job, shard_columns, write_shard, write_shards
 
 import trainnb
+from trainnb.common.errors import TrainnbError
 from trainnb.config.changes import phases
-from trainnb.config.errors import TrainnbError
-from trainnb.config.tasks.pretrain import Settings
-from trainnb.data import corpus, parallel, shards, windows
-from trainnb.data.documents import read_documents, sentences
+from trainnb.data import parallel
 from trainnb.data.order import micro_batches
-from trainnb.data.pairs import Document, make_pairs
-from trainnb.data.pretrain import inspect, load, spell
-from trainnb.data.windows import Span, Windows
 from trainnb.rundir.files import RunDir
+from trainnb.tasks.pretrain.data import corpus, shards
+from trainnb.tasks.pretrain.data import shuffle as windows
+from trainnb.tasks.pretrain.data.documents import read_documents, sentences
+from trainnb.tasks.pretrain.data.pairs import Document, make_pairs
+from trainnb.tasks.pretrain.data.shuffle import Span, Windows
+from trainnb.tasks.pretrain.prepare import inspect, load, spell
+from trainnb.tasks.pretrain.settings import Settings
 
 SAMPLE = Path(trainnb.__file__).with_name("samples") / "village" / "trades.txt"
 TEXT = "\n\n".join(SAMPLE.read_text().split("\n\n")[:60]) + "\n"

@@ -12,12 +12,13 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoTokenizer, BertConfig, BertForMaskedLM, BertForPreTraining
 
 import trainnb
-from trainnb.config.errors import TrainnbError
-from trainnb.data.pretrain import inspect, load
-from trainnb.data.pretrain_model import bert_config
-from trainnb.models.pretraining import Pretrainer, pretraining_config, stock_model
+from trainnb.common.errors import TrainnbError
 from trainnb.models.weights import fill, meta_parameters
-from trainnb.tasks.pretrain import load_model, make_task
+from trainnb.tasks.pretrain.data.model_config import bert_config
+from trainnb.tasks.pretrain.inference import load_model
+from trainnb.tasks.pretrain.model.heads import Pretrainer, pretraining_config, stock_model
+from trainnb.tasks.pretrain.prepare import inspect, load
+from trainnb.tasks.pretrain.task import make_task
 
 COLUMNS = {name: torch.from_numpy(values).long() for name, values in shard_columns(12).items()}
 ROWS = {"input_ids": "input_ids", "attention_mask": "input_mask", "token_type_ids": "segment_ids"}

@@ -13,9 +13,9 @@ from pretrain_fixtures import SIZES, pretrain_job, write_shards
 
 import trainnb
 from trainnb.rundir.checkpoints import list_checkpoints
-from trainnb.tasks.pretrain import make_task
-from trainnb.training.devices import select_device
-from trainnb.training.torch_engine import TorchEngine
+from trainnb.tasks.pretrain.task import make_task
+from trainnb.training.engines.ddp import TorchEngine
+from trainnb.training.runtime.devices import select_device
 
 SAMPLE = Path(trainnb.__file__).with_name("samples") / "village" / "trades.txt"
 

@@ -12,8 +12,8 @@ from helpers import REPOSITORY, command, read_lines
 
 import trainnb
 from trainnb.cli.main import main
-from trainnb.config.files import preset_files
 from trainnb.config.presets import PARAMETERS
+from trainnb.config.registry import preset_files
 
 RECIPE = REPOSITORY / "recipes/tnews.ipynb"
 

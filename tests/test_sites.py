@@ -18,12 +18,12 @@ import trainnb
 from trainnb import TrainnbError
 from trainnb.api.submission import make_order, recipe_and_job
 from trainnb.api.sweeps import Sweep
-from trainnb.cluster import slurm
-from trainnb.cluster.batch_script import render_script, render_sweep, resources
-from trainnb.cluster.hostfile import read_hostfile
-from trainnb.cluster.launch import worker_commands
-from trainnb.cluster.profile import Profile
-from trainnb.cluster.profiles import example_files, load_profile
+from trainnb.cluster.launch.commands import worker_commands
+from trainnb.cluster.site.files import example_files, load_profile
+from trainnb.cluster.site.hostfile import read_hostfile
+from trainnb.cluster.site.schema import Profile
+from trainnb.cluster.slurm import commands as slurm
+from trainnb.cluster.slurm.batch_script import render_script, render_sweep, resources
 from trainnb.config.plan import Layout
 from trainnb.rundir.files import RunDir, write_json
 
@@ -216,9 +216,8 @@ def test_workers_get_set_up_threads_and_their_own_cores(tiny_job, tmp_path):
     if len(granted := os.sched_getaffinity(0)) < 2:
         pytest.skip("needs two CPUs")
     names = "'OMP_NUM_THREADS', 'FROM_SETUP'"
-    code = (
-        f"import os, trainnb.cluster.ranks as r; r.enter(); print(*map(os.getenv, ({names})), *os.sched_getaffinity(0))"
-    )
+    code = "import os, trainnb.cluster.launch.ranks as r; r.enter();"
+    code += f"print(*map(os.getenv, ({names})), *os.sched_getaffinity(0))"
     python = fake_command(tmp_path, "python", f'exec {sys.executable} -c "{code}"')
     site = write_profile(tmp_path, python=str(python), binding="numa", threads=3, setup=["export FROM_SETUP=7"])
     commands = worker_commands(tiny_job(tmp_path, cluster=site), RunDir(tmp_path), Layout(1, 2))

@@ -107,7 +107,7 @@ def test_a_hang_ends_with_the_stacks(tiny_job, tmp_path):
         workers[1].suspend()
         said = training.end()
     assert "no progress for 9 s" in said and "Rank 1:\n  (it did not answer)" in said
-    assert "loop.py" in said.partition("Rank 0:")[2]
+    assert "trainer.py" in said.partition("Rank 0:")[2]
     assert not any(map(is_alive, workers))
     assert trainnb.Run(job.run_dir).status["reason"] == "hang"
 

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainnb.config.errors import TrainnbError
-from trainnb.data.lines import MAX_RECORD, read_lines
-from trainnb.data.tables import Column, read_table
+from trainnb.common.errors import TrainnbError
+from trainnb.data.tables.reader import Column, read_table
+from trainnb.data.text_files import MAX_RECORD, read_lines
 
 COLUMNS = {"text": Column(("sentence",), field="task.text_column"), "label": Column(("label",))}
 ROWS = [("新片今日上映，票房破千萬", "102"), ('他說"好", 然後走了; 真的', "100"), ("股市收盤\n明日再看", "114")]

@@ -11,17 +11,17 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import trainnb
 from trainnb.rundir.files import RunDir
-from trainnb.training import timing
-from trainnb.training.devices import select_device
-from trainnb.training.flops import FlopCounter
-from trainnb.training.team import Team
+from trainnb.training.metrics import timing
+from trainnb.training.metrics.flops import FlopCounter
+from trainnb.training.runtime.devices import select_device
+from trainnb.training.runtime.distributed import Team
 
 # Rank 1 dawdles over its forward pass, and a pass of more than ROWS rows asks the allocator for an exabyte.
 SITECUSTOMIZE = """
 import os, sys, time
 if "trainnb.training.worker" in sys.orig_argv:
     import torch
-    from trainnb.tasks.classify import Classify
+    from trainnb.tasks.classify.task import Classify
 
     def loss(self, model, inputs, stock=Classify.loss):
         time.sleep(0.3 * int(os.environ.get("RANK", 0)))

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import trainnb
-from trainnb.config.errors import missing_extra
-from trainnb.training.trackers import Trackers
+from trainnb.common.errors import missing_extra
+from trainnb.training.metrics.trackers import Trackers
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
-from trainnb.config.errors import TrainnbError
-from trainnb.models.classifier import classifier_weights, stock_classifier
+from trainnb.common.errors import TrainnbError
 from trainnb.models.weights import InitialWeights, fill, meta_parameters
+from trainnb.tasks.classify.model import classifier_weights, stock_classifier
 
 
 def tiny(family="bert", **changes):

@@ -10,18 +10,19 @@ from safetensors.torch import load_file, save_file
 from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration, WhisperTokenizer, pipeline
 from whisper_fixtures import make_checkpoint, make_corpus, tones
 
-from trainnb.config.errors import TrainnbError
+from trainnb.common.errors import TrainnbError
 from trainnb.config.files import save_job
 from trainnb.config.presets import preset
 from trainnb.data.hub import HubUnreachable, model_folder
-from trainnb.data.whisper import inspect, prepare
-from trainnb.data.whisper_checkpoint import FLOOR_KEY, whole_config
-from trainnb.data.whisper_weights import weight_shapes
 from trainnb.models.weights import fill, meta_parameters
-from trainnb.models.whisper import Whisper
-from trainnb.models.whisper_features import Window, pieces
-from trainnb.tasks.task import Draw
-from trainnb.tasks.whisper import load_model, make_task
+from trainnb.tasks.base import Draw
+from trainnb.tasks.whisper.data.model_config import FLOOR_KEY, whole_config
+from trainnb.tasks.whisper.data.weight_checks import weight_shapes
+from trainnb.tasks.whisper.inference import load_model
+from trainnb.tasks.whisper.model.features import Window, pieces
+from trainnb.tasks.whisper.model.forward import Whisper
+from trainnb.tasks.whisper.prepare import inspect, prepare
+from trainnb.tasks.whisper.task import make_task
 
 DRAW = Draw(seed=0, epoch=0, step=1)
 

@@ -12,13 +12,13 @@ import pytest
 from helpers import REPOSITORY, command, is_alive, last_step, wait_for
 
 import trainnb
-from trainnb.config.files import preset_files
 from trainnb.config.presets import resolve_parameters
+from trainnb.config.registry import preset_files
 from trainnb.rundir.files import RunDir, write_json
-from trainnb.widgets import outlook
-from trainnb.widgets.command import papermill_command
-from trainnb.widgets.draft import Draft
-from trainnb.widgets.history import History
+from trainnb.rundir.history import History
+from trainnb.widgets.editor import preview as outlook
+from trainnb.widgets.editor.command import papermill_command
+from trainnb.widgets.editor.state import Draft
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -273,7 +273,7 @@ def test_runs_lists_what_differs_and_keeps_a_damaged_run(tiny_job):
 
 
 def test_the_preview_counts_what_training_truncates(tiny_job):
-    from trainnb.data.classify import prepare
+    from trainnb.tasks.classify.prepare import prepare
 
     job = tiny_job(None, {"task.max_length": 12})
     whole, cut = (np.diff(prepare(one).splits["train"].offsets) for one in (tiny_job(None), job))

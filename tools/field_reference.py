@@ -1,14 +1,13 @@
 """Print docs/fields.md from the job's schema. `make export` writes it, and `make lint` compares it."""
 
 import json
-import pkgutil
 from collections.abc import Iterator
 from typing import Literal, get_args, get_origin
 
-from trainnb.config import tasks
 from trainnb.config.fields import Section, marks
 from trainnb.config.job import Job
 from trainnb.config.presets import PARAMETERS
+from trainnb.config.registry import task_kinds
 from trainnb.config.sections import task_settings
 
 INTRODUCTION = """# The job's fields
@@ -40,6 +39,6 @@ def tables(section: type[Section], title: str, prefix: str) -> Iterator[str]:
 
 if __name__ == "__main__":
     parts = [INTRODUCTION, *tables(Job, "The job", "")]
-    for module in pkgutil.iter_modules(tasks.__path__):
-        parts += tables(task_settings(module.name), f"Task {module.name}", "task.")
+    for kind in task_kinds():
+        parts += tables(task_settings(kind), f"Task {kind}", "task.")
     print("\n\n".join(parts))

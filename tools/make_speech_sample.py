@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from trainnb.data.audio import SAMPLE_RATE, read_audio
+from trainnb.data.audio.decode import SAMPLE_RATE, read_audio
 
 DIGITS = "zero one two three four five six seven eight nine".split()
 VOICES = ("en-us", "en-us+f3")

@@ -23,13 +23,13 @@ _HOMES = {
     "Run": "api.run",
     "load_model": "api.loading",
     "throughput": "analysis.throughput",
-    "import_script": "cluster.scripts.importing",
-    "CustomTask": "data.custom",
-    "edit": "widgets.editor",
+    "import_script": "importer.script",
+    "CustomTask": "tasks.custom.base",
+    "edit": "widgets.editor.editor",
     "runs": "widgets.runs",
-    "TrainnbError": "config.errors",
-    "RunFailed": "config.errors",
-    "RunStopped": "config.errors",
+    "TrainnbError": "common.errors",
+    "RunFailed": "common.errors",
+    "RunStopped": "common.errors",
 }
 __all__ = list(_HOMES)
 

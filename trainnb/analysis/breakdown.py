@@ -10,11 +10,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .report import Table, duration, figure, size
-from ..config.errors import TrainnbError
+from ..common.errors import TrainnbError
+from ..common.formatting import Table, duration, figure, size
 from ..config.job import Job
 from ..rundir.files import RunDir
-from ..rundir.usage import UPDATE_PARTS, Timing, read_usage, summarise
+from ..rundir.timings import UPDATE_PARTS, Timing, read_usage, summarise
 
 # %% ../../nbs/analysis/breakdown.ipynb #41bba7eb
 MIN_UPDATES, MIN_SECONDS = 20, 10

@@ -12,10 +12,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .breakdown import LABELS, Breakdown
-from .curves import draw, notice, panels, scale_times, validation_scores
-from .logs import Log
-from .report import figure as number
+from .figures.curves import draw, notice, panels, scale_times, validation_scores
+from .logs.file import Log
 from .speed import Speed
+from ..common.formatting import figure as number
 
 # %% ../../nbs/analysis/plots.ipynb #2f22c3ba
 _CURVES = {"Loss": "loss", "Learning rate": "learning_rate", "Step time (s)": "step_seconds"}

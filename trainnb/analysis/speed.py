@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .logs import Log
-from .rows import Column
-from .steady import stalled, warm_up_rows
-from ..config.errors import TrainnbError
+from .logs.file import Log
+from .logs.rows import Column
+from .steady_state import stalled, warm_up_rows
+from ..common.errors import TrainnbError
 
 # %% ../../nbs/analysis/speed.ipynb #2dacbb7a
 StepRange = tuple[int | None, int | None]

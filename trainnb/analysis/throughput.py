@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import trainnb
-from .diagnosis import Failure
-from .logs import Log, read_log
-from .report import Report, Table, duration, figure
+from .logs.diagnosis import Failure
+from .logs.file import Log
+from .logs.read import read_log
 from .speed import Speed, measure, step_range
-from ..config.errors import TrainnbError
+from ..common.errors import TrainnbError
+from ..common.formatting import Report, Table, duration, figure
 
 if TYPE_CHECKING:
     import pandas as pd

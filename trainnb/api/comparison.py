@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .run import Run
+from ..common.errors import Finding, TrainnbError
 from ..config.display import leaves, spell
-from ..config.errors import Finding, TrainnbError
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,12 +6,12 @@
 __all__ = ['load_model']
 
 # %% ../../nbs/api/loading.ipynb #bf2f964c
-import importlib
 import os
 from typing import Any
 
-from ..config.errors import TrainnbError
+from ..common.errors import TrainnbError
 from ..config.files import require_readable
+from ..config.registry import task_module
 from ..config.sections import task_settings
 from ..rundir.files import MODEL_NOTE, RunDir, read_json
 
@@ -25,7 +25,7 @@ def load_model(path: str | os.PathLike[str]) -> Any:
     require_readable(about.get("format_version"), folder)
     try:
         task_settings(about.get("task"))
-    except ValueError as error:
+    except TrainnbError as error:
         raise TrainnbError(f"{folder}: {error}") from None
     from transformers.utils import logging
 
@@ -33,7 +33,7 @@ def load_model(path: str | os.PathLike[str]) -> Any:
     had_bar = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
-        return importlib.import_module(f"trainnb.tasks.{about['task']}").load_model(folder)
+        return task_module(about["task"], "inference").load_model(folder)
     finally:
         if had_bar:
             logging.enable_progress_bar()

@@ -11,11 +11,11 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..cluster import tracking
-from ..cluster.snapshot import Snapshot
-from ..config.errors import TrainnbError, suggest
+from ..cluster.site.snapshot import Snapshot
+from ..cluster.submit import status as submitted
+from ..common.errors import TrainnbError, suggest
+from ..common.html import facts_html
 from ..config.files import load_job
-from ..config.html import facts_html
 from ..config.job import Job
 from ..rundir.checkpoints import list_checkpoints
 from ..rundir.files import RunDir, read_json
@@ -56,12 +56,12 @@ class Run:
     @property
     def job_id(self) -> str | None:
         """Slurm's, if the run was submitted to it."""
-        return tracking.Submission(self._files).job_id
+        return submitted.Submission(self._files).job_id
 
     @property
     def status(self) -> dict[str, Any]:
         """`state`, `step`, `error` and more. A run whose processes are gone is `failed`, not `running`."""
-        return tracking.current_status(self._files)
+        return submitted.current_status(self._files)
 
     @property
     def summary(self) -> dict[str, Any] | None:
@@ -101,13 +101,13 @@ class Run:
 
     def plot(self) -> "Figure":
         """Loss, validation scores, learning rate and step time."""
-        from trainnb.analysis.curves import plot_run
+        from trainnb.analysis.figures.curves import plot_run
 
         return plot_run(Follower(self._files.metrics).records())
 
     def plot_confusion(self, split: str = "validation") -> "Figure":
         """A classifier's confusion matrix, on the validation split or a labelled test split."""
-        from trainnb.analysis.confusion import plot_confusion
+        from trainnb.analysis.figures.confusion import plot_confusion
 
         summary = self.summary or {}
         scored = {"validation": summary.get("eval"), **summary.get("splits", {})}
@@ -123,11 +123,11 @@ class Run:
 
     def cancel(self) -> None:
         """Have the run save and stop, or take it out of the queue. `wait` waits until it has."""
-        tracking.cancel(self._files)
+        submitted.cancel(self._files)
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
         """Wait until the run has ended, one way or another and with all its restarts, and give its status."""
-        tracking.wait(self._files, timeout)
+        submitted.wait(self._files, timeout)
         return self.status
 
     def _facts(self) -> list[tuple[str, str]]:

@@ -15,16 +15,16 @@ from typing import Any
 from .progress import tell
 from .run import Run
 from ..checks.report import Check, check_job
-from ..cluster.dispatch import Order, dispatch, layout_to_submit
-from ..cluster.paths import is_under, job_paths
-from ..cluster.profile import Profile
-from ..cluster.profiles import site_of
-from ..cluster.recipe import Recipe, read_recipe
-from ..cluster.secrets import looks_secret
-from ..cluster.snapshot import Snapshot
-from ..cluster.tracking import Submission, is_active
+from ..cluster.site.files import site_of
+from ..cluster.site.paths import is_under, job_paths
+from ..cluster.site.schema import Profile
+from ..cluster.site.secrets import looks_secret
+from ..cluster.site.snapshot import Snapshot
+from ..cluster.submit.dispatch import Order, dispatch, layout_to_submit
+from ..cluster.submit.recipe import Recipe, read_recipe
+from ..cluster.submit.status import Submission, is_active
+from ..common.errors import TrainnbError
 from ..config.display import leaves, spell
-from ..config.errors import TrainnbError
 from ..config.files import job_yaml, load_job
 from ..config.job import Job
 from ..config.plan import Layout
@@ -67,8 +67,7 @@ def _check(job: Job, site: Profile, after: Sequence[RunDir], *, prepare: bool) -
     if prepare or any(not read_json(Submission(run).terms).get("trains", True) for run in after):
         later.add("data")
     check = check_job(job, read_data=later <= {"init_from", "branch_from"})
-    if job.task.kind == "custom" and not getattr(job.task, "code", None):
-        later.add("task.code")
+    later |= job.task.left_to_recipe()
     has_data = job.data is not None or job.sample
     findings = [item for item in check.findings if item.field not in later or item.field == "data" and not has_data]
     return replace(check, findings=tuple(findings)), later
@@ -98,9 +97,10 @@ def make_order(
         )
     layout = layout_to_submit(job, site)
     check, later = _check(job.model_copy(update=vars(layout)), site, after, prepare=prepare)
-    if check.errors or not dry_run and (not later or job.data is None and not job.sample and "task.code" not in later):
+    in_recipe = job.task.left_to_recipe()
+    if check.errors or not dry_run and (not later or job.data is None and not job.sample and not in_recipe):
         check.require()
-    stand_in = {"path": job.data or "", **({"recipe": str(recipe.path)} if "task.code" in later else {})}
+    stand_in = {"path": job.data or "", **({"recipe": str(recipe.path)} if in_recipe else {})}
     run = _run_dir(job, check.fingerprints, stand_in)
     if prepare:
         job, run = job.model_copy(update={"nodes": 1, "processes": 1}), RunDir(f"{run.path}-prepare")

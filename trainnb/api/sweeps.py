@@ -19,9 +19,9 @@ from typing import TYPE_CHECKING, Any
 from .comparison import RunTable, compare
 from .run import Run
 from .submission import Earlier, Source, earlier_runs, is_due, make_order, recipe_and_job
-from ..cluster.dispatch import dispatch
+from ..cluster.submit.dispatch import dispatch
+from ..common.errors import TrainnbError
 from ..config.changes import change
-from ..config.errors import TrainnbError
 from ..config.identity import identity_hash
 from ..rundir.files import RunDir, read_json, write_json
 

@@ -9,16 +9,16 @@ __all__ = ['describe_new_length', 'train']
 from collections import Counter
 from typing import Any
 
-from ..analysis.runs import ran_out_of_memory
+from ..analysis.logs.run_dir import ran_out_of_memory
 from .progress import ProgressDisplay, tell
 from .run import Run
 from ..checks.report import Check, check_job
-from ..cluster.joining import is_follower, join
-from ..cluster.launch import worker_commands
-from ..cluster.supervise import supervise
-from ..cluster.tracking import claim
+from ..cluster.launch.commands import worker_commands
+from ..cluster.launch.followers import is_follower, join
+from ..cluster.launch.supervise import supervise
+from ..cluster.submit.status import claim
+from ..common.errors import RunFailed, RunStopped, TrainnbError
 from ..config.changes import phases, require_job
-from ..config.errors import RunFailed, RunStopped, TrainnbError
 from ..config.files import save_job
 from ..config.job import Job
 from ..config.plan import Layout

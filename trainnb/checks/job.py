@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
 
-from ..cluster.profile import Profile
+from ..cluster.site.schema import Profile
+from ..common.errors import Finding, missing_extra
 from ..config.changes import phases
-from ..config.errors import Finding, missing_extra
 from ..config.fields import walk
 from ..config.job import Job
 from ..config.plan import Layout, Plan

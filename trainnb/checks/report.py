@@ -11,16 +11,16 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from .disk import Storage, check_disk, storage_of
 from .job import check_arithmetic, check_loaders, check_machine, check_selection, check_unused
-from .memory import Forecast, check_memory, forecast, resolve_auto
+from .resources.disk import Storage, check_disk, storage_of
+from .resources.fit import Forecast, check_memory, forecast, resolve_auto
 from .site import check_site
-from ..cluster.layout import expects_accelerator, resolve_layout
-from ..cluster.profiles import site_of
+from ..cluster.launch.layout import expects_accelerator, resolve_layout
+from ..cluster.site.files import site_of
+from ..common.errors import Finding, TrainnbError
+from ..common.html import facts_html, findings_html
 from ..config.changes import phases
-from ..config.deepspeed_export import deepspeed_config, model_width
-from ..config.errors import Finding, TrainnbError
-from ..config.html import facts_html, findings_html
+from ..config.deepspeed.export import deepspeed_config, model_width
 from ..config.job import Job
 from ..config.plan import Layout, Plan, make_plan
 from ..data.hub import model_config

@@ -9,10 +9,10 @@ __all__ = ['check_site']
 import os
 from collections.abc import Iterator
 
-from ..cluster.allocation import current_allocation
-from ..cluster.paths import is_under
-from ..cluster.profile import Profile
-from ..config.errors import Finding
+from ..cluster.site.paths import is_under
+from ..cluster.site.schema import Profile
+from ..cluster.slurm.allocation import current_allocation
+from ..common.errors import Finding
 from ..config.job import Job
 from ..config.plan import Layout
 

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from .common import Json, emit
-from ..config.errors import TrainnbError
+from ..common.errors import TrainnbError
 
 # %% ../../nbs/cli/analysis.ipynb #3d86ca24
 def _supplied(what: str) -> object:

@@ -15,8 +15,8 @@ import typer
 
 from ..api import submission, sweeps
 from .common import Json, Parameters, emit, parse_parameters
-from ..cluster.profiles import example_files
-from ..config.errors import TrainnbError, suggest
+from ..cluster.site.files import example_files
+from ..common.errors import TrainnbError, suggest
 from ..config.files import parse_yaml
 
 # %% ../../nbs/cli/cluster.ipynb #b19b0352

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..config.errors import TrainnbError
+from ..common.errors import TrainnbError
 from ..config.job import Job
 from ..config.presets import require_known, resolve_parameters
 from ..rundir.files import to_json

@@ -15,12 +15,12 @@ from typing import Annotated
 
 import typer
 
-from ..api.examination import examine_here
-from ..api.rehearsal import rehearse, trial_job
-from ..checks.installation import check_installation
 from .common import Json, Parameters, emit, parse_parameters
-from ..config.errors import Finding, TrainnbError
+from ..common.errors import Finding, TrainnbError
 from ..config.job import Job
+from ..doctor.installation import check_installation
+from ..doctor.smoke_test import rehearse, trial_job
+from ..doctor.workers import examine_here
 
 # %% ../../nbs/cli/doctor.ipynb #b7fcc2c4
 def format_finding(finding: Finding) -> str:

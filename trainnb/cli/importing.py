@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from .common import Json, emit
-from ..config.errors import TrainnbError
+from ..common.errors import TrainnbError
 
 # %% ../../nbs/cli/importing.ipynb #3d9437e0
 def _variables(pairs: list[str]) -> dict[str, str]:
@@ -36,7 +36,7 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Turn a launch script into a job and a site profile, and find its faults."""
-    from trainnb.cluster.scripts.importing import import_script
+    from trainnb.importer.script import import_script
 
     variables = _variables(variable or [])
     imported = import_script(script, variables=variables, arguments=arguments or [], nodes=nodes, processes=processes)

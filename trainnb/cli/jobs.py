@@ -16,11 +16,12 @@ import typer
 from ..api import jobs
 from ..checks.report import Check, check_job
 from .common import Json, Parameters, Target, emit, parse_parameters, target_job
+from ..common.errors import Finding, TrainnbError
 from ..config.changes import change
-from ..config.deepspeed_import import read_deepspeed
-from ..config.errors import Finding, TrainnbError
+from ..config.deepspeed.read import read_deepspeed
 from ..config.files import read_yaml
-from ..config.presets import apply_parameters, recipe_file, resolve_parameters
+from ..config.presets import apply_parameters, resolve_parameters
+from ..config.registry import recipe_file
 
 # %% ../../nbs/cli/jobs.ipynb #9413888f
 def _check_deepspeed(path: str, parameters: dict[str, Any]) -> Check:

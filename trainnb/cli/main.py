@@ -12,7 +12,7 @@ import typer
 
 from . import analysis, cluster, doctor, importing, jobs, runs
 from .common import emit, join_parameters
-from ..config.errors import TrainnbError
+from ..common.errors import TrainnbError
 
 # %% ../../nbs/cli/main.ipynb #4c8bbd80
 app = typer.Typer(

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from ..analysis.runs import run_failure
+from ..analysis.logs.run_dir import run_failure
 from ..api.run import Run
 from .common import Json, emit
 from ..rundir.files import RunDir

@@ -19,13 +19,13 @@ from typing import Any
 import psutil
 from filelock import FileLock, Timeout
 
-from .allocation import current_allocation
-from .profiles import load_profile
-from .restarts import begin_attempt, futile_restarts, restart_reason, return_to_queue
-from .shell import SET_UP
-from .slurm import JobState, SlurmError, call, job_state
-from .snapshot import Snapshot
-from .tracking import OWN_RUN, Submission, is_active
+from .site.files import load_profile
+from .site.setup import SET_UP
+from .site.snapshot import Snapshot
+from .slurm.allocation import current_allocation
+from .slurm.commands import JobState, SlurmError, call, job_state
+from .submit.restarts import begin_attempt, futile_restarts, restart_reason, return_to_queue
+from .submit.status import OWN_RUN, Submission, is_active
 from ..rundir.files import RunDir, read_json
 from ..rundir.lock import ORPHAN_GRACE_SECONDS, is_live
 from ..rundir.metrics import tail

@@ -12,8 +12,9 @@ from functools import cache
 from typing import Any
 
 from .fields import walk
-from .files import load_preset, preset_files
+from .files import load_preset
 from .job import Job
+from .registry import preset_files
 
 # %% ../../nbs/config/display.ipynb #fa726e4d
 def leaves(job: Job) -> dict[str, Any]:

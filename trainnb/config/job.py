@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import Field, PositiveInt, SerializeAsAny, field_validator, model_validator
 from pydantic_core import to_jsonable_python
 
-from .errors import suggest
+from ..common.errors import suggest
 from .fields import Section, setting
 from trainnb.config.sections import (
     Checkpoints,
@@ -141,8 +141,8 @@ class Job(Section):
         return self
 
     def _repr_html_(self) -> str:
+        from trainnb.common.html import facts_html
         from trainnb.config.display import job_facts
-        from trainnb.config.html import facts_html
 
         return facts_html(job_facts(self))
 

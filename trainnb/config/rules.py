@@ -6,7 +6,7 @@
 __all__ = ['batch_covers_workers', 'checkpoint_within_run', 'loaders_within_cores']
 
 # %% ../../nbs/config/rules.ipynb #9ecd6c68
-from .errors import Finding
+from ..common.errors import Finding
 
 # %% ../../nbs/config/rules.ipynb #e646837c
 def batch_covers_workers(global_batch_size: int, nodes: int, processes: int) -> Finding | None:

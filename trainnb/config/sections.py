@@ -6,14 +6,12 @@
 __all__ = ['Beta', 'TaskSettings', 'task_settings', 'Splits', 'Optimizer', 'Schedule', 'LossScale', 'Checkpoints', 'DeepSpeed']
 
 # %% ../../nbs/config/sections.ipynb #47a413d6
-import importlib
-import pkgutil
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from .errors import suggest
 from .fields import Section, setting
+from .registry import task_module
 
 # %% ../../nbs/config/sections.ipynb #8d95e29b
 class TaskSettings(Section):
@@ -21,11 +19,19 @@ class TaskSettings(Section):
 
     kind: str = setting(..., "The task.")
     recipe: ClassVar[str]
-    """The name of the notebook in `recipes/` that runs this task."""
+    """The name of the recipe that runs this task."""
     scores: ClassVar[dict[str, Literal["min", "max"]]]
     """The scores that evaluation gives and that can be monitored, each with its better direction."""
     same_in_all_phases: ClassVar[tuple[str, ...]] = ()
     """Fields that a later phase may not change."""
+    batches_by_length: ClassVar[bool] = False
+    """Whether an update holds rows of like length, so that all of one may be as long as the longest."""
+    runs_user_code: ClassVar[bool] = False
+    """Whether workers run code from the kernel, which may use any module that is loaded there."""
+
+    def left_to_recipe(self) -> set[str]:
+        """Fields, by dotted path, that stay unset until the recipe's own cells have run."""
+        return set()
 
     def takes_model_weights(self) -> bool:
         """Whether the job's `model` gives its weights, and not only its configuration and tokenizer."""
@@ -38,10 +44,7 @@ class TaskSettings(Section):
 
 def task_settings(kind: object) -> type[TaskSettings]:
     """The settings of the task called `kind`."""
-    kinds = [module.name for module in pkgutil.iter_modules(importlib.import_module("trainnb.config.tasks").__path__)]
-    if kind not in kinds:
-        raise ValueError(f"there is no task of kind {kind!r}. {suggest(kind, kinds)}")
-    settings: type[TaskSettings] = importlib.import_module(f"trainnb.config.tasks.{kind}").Settings
+    settings: type[TaskSettings] = task_module(kind, "settings").Settings
     return settings
 
 # %% ../../nbs/config/sections.ipynb #dbc44b45

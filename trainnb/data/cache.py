@@ -16,7 +16,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ..config.errors import TrainnbError
+from ..common.errors import TrainnbError
 
 # %% ../../nbs/data/cache.ipynb #b8562e5f
 def cache_root() -> Path:

@@ -15,9 +15,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..config.errors import TrainnbError
+from ..common.errors import TrainnbError
+from ..common.json_files import read_json_object
 from ..config.job import Job
-from ..config.json_text import read_json_object
 from ..rundir.files import run_of
 
 # %% ../../nbs/data/hub.ipynb #dd9eb961

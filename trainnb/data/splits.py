@@ -18,10 +18,10 @@ from typing import Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..config.errors import TrainnbError, suggest
+from ..common.errors import TrainnbError, suggest
 from ..config.job import Job
-from .lines import suffix_of
 from .order import Rows, derive_seed, shuffled
+from .text_files import suffix_of
 
 # %% ../../nbs/data/splits.ipynb #0cb5c23a
 def _stem(path: Path, suffixes: Collection[str]) -> str | None:

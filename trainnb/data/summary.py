@@ -6,14 +6,14 @@
 __all__ = ['DataSummary', 'TaskData', 'task_data', 'data_source']
 
 # %% ../../nbs/data/summary.ipynb #47a413d6
-import importlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, cast
 
 import trainnb
-from ..config.errors import Finding, TrainnbError
+from ..common.errors import Finding, TrainnbError
 from ..config.job import Job
+from ..config.registry import task_module
 
 # %% ../../nbs/data/summary.ipynb #87e8c75b
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class DataSummary:
 
 
 class TaskData(Protocol):
-    """The functions of a module `data.<kind>`."""
+    """The functions of a task's module `prepare`."""
 
     def inspect(self, job: Job) -> DataSummary: ...
     def prepare(self, job: Job) -> object: ...
@@ -41,11 +41,11 @@ class TaskData(Protocol):
 
 def task_data(job: Job) -> TaskData:
     """The module that reads this job's data."""
-    return cast(TaskData, importlib.import_module(f"trainnb.data.{job.task.kind}"))
+    return cast(TaskData, task_module(job.task.kind, "prepare"))
 
 
-def data_source(job: Job, sample: str) -> str:
-    """The job's `data`, or else the embedded sample `samples/<sample>` if the job allows one."""
+def data_source(job: Job, sample: str | Path) -> str:
+    """The job's `data`, or else, if the job allows one, the `sample`: a name in `samples/`, or an absolute path."""
     if job.data is not None:
         return job.data
     if not job.sample:

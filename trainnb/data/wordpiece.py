@@ -15,10 +15,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..config.atomic import write_atomically
-from ..config.errors import TrainnbError
+from ..common.atomic import write_atomically
+from ..common.errors import TrainnbError
 from .hub import read_object
-from .lines import open_text
+from .text_files import open_text
 
 # %% ../../nbs/data/wordpiece.ipynb #0c45547e
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..data.order import Rows
-from .bert_attention import Packing
-from .linear import speed_up
-from .remade import remade
+from .cpu_ops import speed_up
+from .packed_attention import Packing
+from .recompute import remade
 
 # %% ../../nbs/models/bert.ipynb #be2c1be2
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert")

@@ -19,7 +19,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..config.errors import TrainnbError
+from ..common.errors import TrainnbError
 from ..data.hub import weight_files
 from ..data.order import derive_seed
 

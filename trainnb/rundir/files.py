@@ -15,8 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..config.atomic import write_atomically
-from ..config.errors import TrainnbError
+from ..common.atomic import write_atomically
+from ..common.errors import TrainnbError
 from ..config.files import FORMAT_VERSION, load_job, read_yaml, require_readable
 from ..config.job import Job
 

@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..config.errors import TrainnbError
+from ..common.errors import TrainnbError
 from .files import RunDir, read_json, write_json
 
 # %% ../../nbs/rundir/lock.ipynb #252c592a

@@ -16,8 +16,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..common.errors import TrainnbError
 from ..config.changes import make_job
-from ..config.errors import TrainnbError
 from ..config.identity import differences, identity_hash
 from ..config.job import Job
 from .checkpoints import Checkpoint, list_checkpoints, remove, remove_litter, saved_step

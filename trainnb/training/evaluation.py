@@ -15,10 +15,10 @@ import torch
 from torch.utils.data import Dataset
 
 from ..data.order import Rows, micro_batches
-from ..tasks.task import Examples, Record
-from .engine import Engine
-from .team import Team
-from .updates import Pass, Phase, make_pass, prefetch
+from ..tasks.base import Examples, Record
+from .batches import Pass, Phase, make_pass, prefetch
+from .engines.base import Engine
+from .runtime.distributed import Team
 
 # %% ../../nbs/training/evaluation.ipynb #0a7211d2
 @dataclass(frozen=True)

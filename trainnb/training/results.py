@@ -9,15 +9,15 @@ __all__ = ['finish']
 import shutil
 from typing import Any
 
-from ..config.atomic import flush_to_disk, write_atomically
+from ..common.atomic import flush_to_disk, write_atomically
 from ..config.files import FORMAT_VERSION
 from ..rundir.checkpoints import Checkpoint, by_score, list_checkpoints, partial_folder, remove
 from ..rundir.files import MODEL_NOTE, RunDir, read_json, to_json, write_json
 from ..rundir.metrics import scalars
+from .checkpoint.files import Stored, write_state
+from .checkpoint.manager import writing
 from .evaluation import Evaluation
-from .loop import Loop
-from .saving import writing
-from .tensors import Stored, write_state
+from .trainer import Loop
 
 # %% ../../nbs/training/results.ipynb #b7600f00
 def _best(run: RunDir, loop: Loop) -> Checkpoint | None:

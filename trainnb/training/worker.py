@@ -15,11 +15,11 @@ import time
 import traceback
 from contextlib import suppress
 
-from ..cluster.ranks import enter
-from ..config.errors import TrainnbError
+from ..cluster.launch.ranks import enter
+from ..common.errors import TrainnbError
 from ..rundir.files import RunDir, read_json
 from ..rundir.lock import join_as_worker
-from .watchdog import Watchdog
+from .runtime.watchdog import Watchdog
 
 # %% ../../nbs/training/worker.ipynb #e7e5a6c4
 def _log_to(path: os.PathLike[str]) -> int:
@@ -51,11 +51,11 @@ def main(folder: str) -> None:
         former = _log_to(run.rank_log(number))
         print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} rank {number} is process {os.getpid()} on {socket.gethostname()}")
         if read_json(run.attempt).get("examine"):  # For `trainnb doctor`.
-            from trainnb.training.examination import examine
+            from trainnb.training.selftest import examine
 
             examine(run, rank)
         else:
-            from trainnb.training.attempt import run_attempt
+            from trainnb.training.setup import run_attempt
 
             run_attempt(run, watchdog, rank=number, workers=rank.world_size, local_rank=rank.local_rank)
     except BaseException as error:

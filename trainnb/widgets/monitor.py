@@ -17,12 +17,12 @@ import ipywidgets as w
 from tqdm import tqdm
 
 from ..api.run import Run
-from ..config.errors import Finding
-from ..config.html import findings_html, plain
+from ..common.errors import Finding
+from ..common.html import findings_html, plain
 from ..rundir.files import RunDir
+from ..rundir.history import History
 from ..rundir.metrics import tail
 from .charts import chart, side_by_side
-from .history import History
 from .view import View, code_html, error_html, nearby, sendable, styled
 
 # %% ../../nbs/widgets/monitor.ipynb #a0d5896b

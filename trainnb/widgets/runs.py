@@ -16,12 +16,12 @@ import ipywidgets as w
 
 from ..api.comparison import compare
 from ..api.run import Run
+from ..common.errors import TrainnbError, suggest
+from ..common.html import findings_html, plain
 from ..config.display import spell
-from ..config.errors import TrainnbError, suggest
-from ..config.html import findings_html, plain
 from ..rundir.files import RunDir
-from .charts import COLOURS, Curve, chart, side_by_side
-from .history import History
+from ..rundir.history import Curve, History
+from .charts import COLOURS, chart, side_by_side
 from .view import View, sendable, styled
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class Runs(View):
         """The curves of the runs called `names`, or of all, over one another."""
         import pandas as pd
 
-        from trainnb.analysis.curves import draw, notice, panels
+        from trainnb.analysis.figures.curves import draw, notice, panels
 
         for name in names:
             self[name]

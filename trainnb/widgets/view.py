@@ -18,8 +18,8 @@ import ipywidgets as w
 from IPython.display import display
 
 from ..api.progress import is_headless
-from ..config.errors import Finding, TrainnbError
-from ..config.html import findings_html, plain
+from ..common.errors import Finding, TrainnbError
+from ..common.html import findings_html, plain
 
 # %% ../../nbs/widgets/view.ipynb #e4a1f4c4
 _STYLE = """
