@@ -56,11 +56,13 @@ def save_batches(job: Job, folder: Path) -> list[int]:
 
     from trainnb.config.plan import Layout, make_plan
     from trainnb.tasks.asr.task import make_task
-    from trainnb.training.batches import Phase, Updates
-    from trainnb.training.runtime.distributed import Team
+    from trainnb.training.batches import Phase, StepDataset
+    from trainnb.training.runtime.distributed import DistContext
 
     task = make_task(job, folder)
-    source = Updates(Phase(job, task, make_plan(job, Layout(), [len(task.splits["train"])]), after=0), Team())
+    source = StepDataset(
+        Phase(job, task, make_plan(job, Layout(), [len(task.splits["train"])]), after=0), DistContext()
+    )
     batches = []
     for step in range(1, source.phase.end + 1):
         (only,) = source[step]

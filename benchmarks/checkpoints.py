@@ -24,11 +24,11 @@ ROUNDS = 3
 def trainnb_pauses(model: str, folder: Path) -> list[float]:
     """Each save starts with the disk at rest, as it does when saves are minutes apart."""
     from trainnb.tasks.classify.task import make_task
-    from trainnb.training.checkpoint.manager import Saver
+    from trainnb.training.checkpoint.manager import CheckpointManager
     from trainnb.training.engines.ddp import TorchEngine
     from trainnb.training.runtime.devices import select_device
-    from trainnb.training.runtime.distributed import Team
-    from trainnb.training.state import Progress
+    from trainnb.training.runtime.distributed import DistContext
+    from trainnb.training.state import TrainState
 
     job, run = trainnb.preset("tnews", model=model), RunDir(folder)
     run.checkpoints.mkdir(parents=True)
@@ -38,13 +38,13 @@ def trainnb_pauses(model: str, folder: Path) -> list[float]:
     task = make_task(job, folder)
     engine = TorchEngine(task, job, select_device("cpu", 0), task.initial_weight)
     engine.create_moments()
-    saver, pauses = Saver(run, job, engine, Team(), lambda: None), []
+    saver, pauses = CheckpointManager(run, job, engine, DistContext(), lambda: None), []
     for step in range(1, ROUNDS + 1):
         os.sync()
         start = time.perf_counter()
-        saver.save(Progress(step=step), None, resumable=True)
+        saver.save(TrainState(step=step), None, resumable=True)
         pauses.append(time.perf_counter() - start)
-        saver.settle()
+        saver.wait()
     return pauses
 
 

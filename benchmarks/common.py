@@ -63,12 +63,12 @@ def rate(steps: Sequence[Mapping[str, Any]], unit: str = "samples") -> float:
     return sum(step[unit] for step in steps) / sum(step["step_seconds"] for step in steps)
 
 
-def product_seconds(
+def matmul_seconds(
     shapes: Iterable[tuple[int, int, int]], precision: str = "fp32", repeats: int = 5, onednn: bool = True
 ) -> float:
-    """The time of the bare matrix products of linear layers, given as `(rows, inputs, outputs)`, forward and backward.
+    """The time of the bare matmuls of linear layers, given as `(rows, inputs, outputs)`, forward and backward.
 
-    Each product takes its best time with the faster of MKL and oneDNN, on operands that are in cache and laid out.
+    Each matmul takes its best time with the faster of MKL and oneDNN, on operands that are in cache and laid out.
     Without `onednn` it is the kernel that torch itself picks.
     """
     import torch

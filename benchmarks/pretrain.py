@@ -95,14 +95,14 @@ def with_trainnb(shards: Path, sizes: dict[str, int], batch: int, steps: int, fo
 
 def read_epoch(shards: Path, batch: int = 16) -> float:
     """Make every batch of an epoch as a worker does, and give the seconds that one takes."""
-    from trainnb.tasks.base import Draw
+    from trainnb.tasks.base import BatchSeed
     from trainnb.tasks.pretrain.task import make_task
 
     with tempfile.TemporaryDirectory() as folder:
         rows = make_task(job_for(shards, SMALL), Path(folder)).splits["train"]
     start = time.perf_counter()
     for first in range(0, len(rows), batch):
-        rows.batch(rows.order(np.arange(first, min(first + batch, len(rows))), seed=0, epoch=0), Draw(0, 0, 0))
+        rows.batch(rows.order(np.arange(first, min(first + batch, len(rows))), seed=0, epoch=0), BatchSeed(0, 0, 0))
     return (time.perf_counter() - start) * batch / len(rows)
 
 

@@ -42,10 +42,10 @@ def measuring_seconds(job: trainnb.Job, scratch: Path) -> tuple[float, float]:
     from trainnb.training.metrics.flops import FlopCounter
     from trainnb.training.metrics.timing import Timer
     from trainnb.training.runtime.devices import select_device
-    from trainnb.training.runtime.distributed import Team
+    from trainnb.training.runtime.distributed import DistContext
 
     (run := RunDir(scratch / "timer")).logs.mkdir(parents=True)
-    timer, start = Timer(job, run, Team(), select_device("cpu", 0), 0), time.perf_counter()
+    timer, start = Timer(job, run, DistContext(), select_device("cpu", 0), 0), time.perf_counter()
     for step in range(1, 10_001):
         for part in ("data", "forward", "backward", "optimizer"):
             with timer.part(part):

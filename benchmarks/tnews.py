@@ -1,6 +1,6 @@
 """trainnb beside the stock transformers Trainer on TNEWS: the same model, data, batch size, precision and cores.
 
-    python benchmarks/tnews.py speed DATA     samples a second, peak memory, and the bound that the matrix products set
+    python benchmarks/tnews.py speed DATA     samples a second, peak memory, and the bound that the matmuls set
     python benchmarks/tnews.py memory DATA    memory for the data, at once and ten times the rows
 
 DATA is a folder with TNEWS's train.json and dev.json.
@@ -143,11 +143,11 @@ def speed(args: argparse.Namespace) -> list[dict[str, Any]]:
 
     isolated(prepared, args)
     tuned = measure("trainnb", ours)
-    plain = measure("trainnb, torch's own products", ours, env={"TRAINNB_ONEDNN": "0"})
+    plain = measure("trainnb, torch's own matmuls", ours, env={"TRAINNB_ONEDNN": "0"})
     sizes = tuned.value["config"], round(tuned.value["tokens"] * BATCH), args.precision
     limits = {
-        "Bare products, fastest kernel": isolated(bound, *sizes, True).value,
-        "Bare products, torch's own": isolated(bound, *sizes, False).value,
+        "Bare matmuls, fastest kernel": isolated(bound, *sizes, True).value,
+        "Bare matmuls, torch's own": isolated(bound, *sizes, False).value,
     }
     print(limits, flush=True)
     for mode in TRAINER_MODES:
@@ -158,7 +158,7 @@ def speed(args: argparse.Namespace) -> list[dict[str, Any]]:
             "": name,
             "Samples/s": result.value["rate"],
             "trainnb's ratio": tuned.value["rate"] / result.value["rate"],
-            "With torch's own products": plain.value["rate"] / result.value["rate"],
+            "With torch's own matmuls": plain.value["rate"] / result.value["rate"],
             "Target": TRAINER_MODES.get(name.removeprefix("Trainer, "), ""),
             "Peak MB": result.peak_mb,
             "Tokens a sample, timed": result.value["tokens"],
@@ -169,7 +169,7 @@ def speed(args: argparse.Namespace) -> list[dict[str, Any]]:
     for name, limit in limits.items():
         ratios = {
             "trainnb's ratio": tuned.value["rate"] / limit,
-            "With torch's own products": plain.value["rate"] / limit,
+            "With torch's own matmuls": plain.value["rate"] / limit,
         }
         rows.append({"": name, "Samples/s": limit, **ratios, "Target": 0.75})
     return rows

@@ -18,7 +18,7 @@ import trainnb
 from trainnb.config.job import Job
 from trainnb.config.registry import preset_files
 from trainnb.rundir.files import RunDir
-from trainnb.rundir.metrics import Follower
+from trainnb.rundir.metrics import LogTail
 from trainnb.widgets.editor.editor import Editor, edit
 from trainnb.widgets.monitor import Monitor
 
@@ -86,7 +86,7 @@ def time_monitor(steps: int) -> None:
             log_updates(files, range(start, start + 10))
             times.append(milliseconds(monitor.refresh))
         assert f"update {steps + 70:,}" in monitor.progress.value
-        peer = milliseconds(Follower(files.metrics).records)
+        peer = milliseconds(LogTail(files.metrics).records)
         print(
             f"monitor, {steps:,} updates ({files.metrics.stat().st_size / 1e6:.0f} MB): first view {first:.0f} ms, ",
             end="",

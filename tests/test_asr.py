@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from trainnb.common.errors import TrainnbError
 from trainnb.config.presets import preset
 from trainnb.data.audio.decode import read_audio
-from trainnb.models.speech_layers import Packing, RelativeAttention, sinusoids
+from trainnb.models.speech_layers import FramePacking, RelativeAttention, sinusoids
 from trainnb.models.weights import fill
 from trainnb.tasks.asr.data.architecture import Architecture, subsampled
 from trainnb.tasks.asr.data.vocabulary import Vocabulary, train_vocabulary
@@ -24,7 +24,7 @@ from trainnb.tasks.asr.model.search import Search
 from trainnb.tasks.asr.prepare import inspect, prepare
 from trainnb.tasks.asr.settings import Decoding
 from trainnb.tasks.asr.task import make_task
-from trainnb.tasks.base import Draw
+from trainnb.tasks.base import BatchSeed
 
 SIZES = {
     **{"hidden_size": 32, "conv_channels": 8, "kernel_size": 7, "encoder_layers": 2, "decoder_layers": 2},
@@ -45,7 +45,7 @@ def small_task(folder, overrides=None, **parameters):
 def search_for(model, clips):
     joined, frames = join_clips(clips)
     states = model.encoder(joined, frames)
-    speech = Packing([subsampled(length) for length in frames], states.device)
+    speech = FramePacking([subsampled(length) for length in frames], states.device)
     return Search(model.decoder, states, model.ctc_head(states), speech, TOKENS)
 
 
@@ -115,7 +115,7 @@ def test_relative_attention_follows_its_definition(training):
     scores = torch.einsum("ihd,jhd->hij", query + attention.content_bias[:, 0], key)
     scores = scores + torch.einsum("ihd,ijhd->hij", query + attention.distance_bias[:, 0], distance)
     expected = attention.output(torch.einsum("hij,jhd->ihd", (scores / 2).softmax(-1), value).flatten(1))
-    actual = attention(x, Packing([5], CPU), sinusoids(torch.arange(4, -5, -1), 8))
+    actual = attention(x, FramePacking([5], CPU), sinusoids(torch.arange(4, -5, -1), 8))
     torch.testing.assert_close(actual, expected)
     gradients = (torch.autograd.grad(y.sin().sum(), list(attention.parameters())) for y in (actual, expected))
     torch.testing.assert_close(*gradients)
@@ -133,7 +133,7 @@ def transcripts_by_brute_force(probs):
 @pytest.mark.parametrize("seed", range(4))
 def test_ctc_prefix_scores_match_brute_force(seed):
     torch.manual_seed(seed)
-    speech = Packing([5, 3, 1], CPU)
+    speech = FramePacking([5, 3, 1], CPU)
     log_probs = (2 * torch.randn(9, 4)).log_softmax(1)
     truths = [transcripts_by_brute_force(clip.exp().double().numpy()) for clip in log_probs.split(speech.lengths)]
     scorer = PrefixScorer(speech.pad(log_probs), speech.real, beams=3, blank=0, end=3)
@@ -165,7 +165,7 @@ def test_a_wide_beam_finds_the_best_transcript(weight):
         search = replace(search, ctc_logits=4 * torch.randn(4, 5) + 6 * F.one_hot(torch.tensor([3, 4, 3, 2])))
 
         def score(text, search=search):
-            target, packing = torch.tensor([*text, 2]), Packing([len(text) + 1], CPU)
+            target, packing = torch.tensor([*text, 2]), FramePacking([len(text) + 1], CPU)
             logits = search.decoder(torch.tensor([1, *text]), packing, search.states, search.speech)
             ctc = F.ctc_loss(search.ctc_logits.log_softmax(1), target, [4], [len(target)], reduction="sum")
             return -(1 - weight) * F.cross_entropy(logits, target, reduction="sum") - weight * ctc
@@ -185,7 +185,7 @@ def test_a_clips_output_does_not_depend_on_its_batch_mates(beams, weight):
     assert together.run(settings) == [search.run(settings)[0] for search in alone]
 
     extra_turns = iter([True] * 5)  # As when another sharded worker is still decoding.
-    waiting = replace(together, keep_going=lambda unfinished: unfinished or next(extra_turns, False))
+    waiting = replace(together, any_unfinished=lambda unfinished: unfinished or next(extra_turns, False))
     assert waiting.run(settings) == together.run(settings)
 
 
@@ -219,7 +219,7 @@ def test_the_loss_is_the_documented_one_and_adds_up_over_clips(tmp_path):
 
 def test_a_clip_too_short_for_ctc_still_trains_the_decoder(tmp_path):
     task, model = small_task(tmp_path, {"task.vocab_size": 21, "task.speeds": [2]})
-    draws = (task.splits["train"].batch(np.array([row]), Draw(0, 0, 1)) for row in range(160))
+    draws = (task.splits["train"].batch(np.array([row]), BatchSeed(0, 0, 1)) for row in range(160))
     batch = next(batch for batch in draws if not batch.targets["ctc_loss"])
     terms = task.loss(model, batch.inputs)
     assert terms["ctc_loss"] == 0 and terms["attention_loss"] > 0
@@ -229,16 +229,16 @@ def test_a_clip_too_short_for_ctc_still_trains_the_decoder(tmp_path):
 
 
 def test_augmentation_follows_the_row_the_epoch_and_the_step(tmp_path):
-    def heard(speeds, draw):
+    def heard(speeds, batch_seed):
         task, _ = small_task(tmp_path, {"task.speeds": speeds, "task.spec_augment.from_step": 10})
-        return task.splits["train"].batch(np.array([4]), draw)
+        return task.splits["train"].batch(np.array([4]), batch_seed)
 
     plain = heard([1], None)
-    assert heard([1], Draw(0, 0, 10)).inputs["features"].equal(plain.inputs["features"])
-    masked = [heard([1], Draw(0, epoch, step)).inputs["features"] for epoch, step in ((0, 11), (0, 12), (1, 12))]
+    assert heard([1], BatchSeed(0, 0, 10)).inputs["features"].equal(plain.inputs["features"])
+    masked = [heard([1], BatchSeed(0, epoch, step)).inputs["features"] for epoch, step in ((0, 11), (0, 12), (1, 12))]
     assert not masked[0].equal(plain.inputs["features"]) and masked[0].equal(masked[1])
     assert not masked[1].equal(masked[2])
-    assert heard([0.5], Draw(0, 0, 1)).tokens == pytest.approx(2 * plain.tokens, abs=4)
+    assert heard([0.5], BatchSeed(0, 0, 1)).tokens == pytest.approx(2 * plain.tokens, abs=4)
     assert heard([0.5], None).tokens == plain.tokens
 
 

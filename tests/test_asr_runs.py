@@ -87,9 +87,11 @@ def test_every_named_split_gets_its_scores_and_files(reference):
     for name, scores in reference.summary["splits"].items():
         stem = f"predictions_{name}_wer{100 * scores['wer']:.2f}"
         with open(reference.path / f"{stem}.csv", encoding="utf-8") as file:
-            said, heard = zip(*((row["label"], row["prediction"]) for row in csv.DictReader(file)), strict=True)
-        assert error_rates(said, heard).items() <= scores.items()
-        for side, texts in (("ref", said), ("hyp", heard)):
+            references, hypotheses = zip(
+                *((row["label"], row["prediction"]) for row in csv.DictReader(file)), strict=True
+            )
+        assert error_rates(references, hypotheses).items() <= scores.items()
+        for side, texts in (("ref", references), ("hyp", hypotheses)):
             lines = (reference.path / f"{stem}_{side}.trn").read_text().splitlines()
             assert lines == [f"{text} (utterance_{row})" for row, text in enumerate(texts)]
 

@@ -264,12 +264,12 @@ def test_error_rates_are_the_edit_distance():
         return costs[-1]
 
     random = np.random.default_rng(0)
-    said, heard = (
+    references, hypotheses = (
         [" ".join(random.choice(["a", "bb", "好"], random.integers(6))) for _ in range(60)] for _ in range(2)
     )
-    scores = error_rates(said, heard)
-    words = sum(distance(left.split(), right.split()) for left, right in zip(said, heard, strict=True))
+    scores = error_rates(references, hypotheses)
+    words = sum(distance(left.split(), right.split()) for left, right in zip(references, hypotheses, strict=True))
     assert scores["substitutions"] + scores["deletions"] + scores["insertions"] == words
-    assert scores["wer"] == words / sum(len(text.split()) for text in said)
-    assert scores["cer"] == sum(map(distance, said, heard)) / sum(map(len, said))
+    assert scores["wer"] == words / sum(len(text.split()) for text in references)
+    assert scores["cer"] == sum(map(distance, references, hypotheses)) / sum(map(len, references))
     assert error_rates([""], ["a b"])["insertions"] == 2

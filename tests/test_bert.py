@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
-from trainnb.models import packed_attention as bert_attention
+from trainnb.models import packed_attention
 from trainnb.models.bert import PackedClassifier, encode, has_fast_path
 from trainnb.models.packed_attention import Packing
 from trainnb.tasks.classify.model import padded_inputs
@@ -152,7 +152,7 @@ def test_the_cuda_kernels_accept_our_arguments(p):
     """Without a GPU this is what can be checked: torch validates the call and derives shapes on the meta device."""
     packing = Packing(LENGTHS, torch.device("meta"), np.cumsum(LENGTHS) - 1)
     query, key, value = torch.empty(3, LENGTHS.sum(), 4, 8, device="meta", dtype=torch.half, requires_grad=True)
-    output = bert_attention._attend_varlen(packing.select(query), key, value, packing._bounds, p)
+    output = packed_attention._attend_varlen(packing.select(query), key, value, packing._bounds, p)
     assert output.shape == (len(LENGTHS), 4, 8)
     assert torch.autograd.grad(output.sum(), key)[0].shape == key.shape
 

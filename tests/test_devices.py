@@ -10,7 +10,7 @@ import torch
 
 import trainnb
 from trainnb import TrainnbError
-from trainnb.tasks.base import Draw
+from trainnb.tasks.base import BatchSeed
 from trainnb.training.runtime import devices
 from trainnb.training.runtime.devices import select_device
 
@@ -80,7 +80,7 @@ def losses_and_shapes(job, folder, batches=16):
     for step in range(batches):
         seen.clear()
         model.zero_grad()
-        batch = examples.batch(np.arange(2 * step, 2 * step + 2), Draw(seed=0, epoch=0, step=step))
+        batch = examples.batch(np.arange(2 * step, 2 * step + 2), BatchSeed(seed=0, epoch=0, step=step))
         loss = sum(task.loss(model, batch.inputs).values())
         loss.backward()
         values += [loss.item(), torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()]).item()]

@@ -14,7 +14,7 @@ from helpers import command, wait_for
 from sandbox import processes_of, write_profile
 
 from trainnb.doctor.installation import check_slurm
-from trainnb.doctor.smoke_test import rehearse, trial_job
+from trainnb.doctor.smoke_test import smoke_test, trial_job
 from trainnb.training.selftest import build_obstacle
 
 BIN = Path(sys.executable).parent
@@ -78,16 +78,16 @@ def test_a_broken_torch(tmp_path):
     assert any("Traceback" in log.read_text() for log in kept.glob("logs/rank-*.log"))
 
 
-def test_a_rehearsal_that_never_ends_is_cancelled(tmp_path):
+def test_a_smoke_test_that_never_ends_is_cancelled(tmp_path):
     """Without Slurm. Its workers' Python hangs."""
     (tmp_path / "torch.py").write_text("import time; time.sleep(3600)")
     site = write_profile(tmp_path, scheduler="none", env={"PYTHONPATH": str(tmp_path)})
-    *_, last = rehearse(trial_job({"cluster": str(site)}), queue_minutes=1, minutes=0.15)
+    *_, last = smoke_test(trial_job({"cluster": str(site)}), queue_minutes=1, minutes=0.15)
     assert last.level == "error" and "has not ended after 0.15 min" in last.message
     wait_for(lambda: not processes_of(tmp_path / "runs"), timeout=60, period=0.5)
 
 
-def test_rehearsal(cluster, tmp_path):
+def test_smoke_test_on_slurm(cluster, tmp_path):
     site = write_profile(tmp_path, partition="gpu", time="2-00:00:00", save_margin_seconds=3600)
     findings, _ = doctor(site, HF_HOME=str(tmp_path / "empty"))
     stages = ["submit", "queue", "set-up", "paths", "workers", "packages", "devices", "all-reduce", "deepspeed"]

@@ -90,7 +90,7 @@ def test_bert_on_gaudi(original):
     assert sizes(imported.plan) == [4, 8, 12288, 8, 48, 1, "bf16", 1.5e-3, 155_000]
     reasons = {
         "The script has its site's paths": "data",
-        "The preset mends the interval that is longer than the run": "checkpoint_every",
+        "The preset fixes the interval that is longer than the run": "checkpoint_every",
         "The script never evaluates": "eval_every max_eval_examples splits.validation_fraction",
     }
     assert_differs_only_by(imported.job, "bert-1.5b-gaudi", reasons)
@@ -110,7 +110,7 @@ def test_speech_recognition_on_four_nodes(original):
         "The script has its own data, splits and folder": "data run_dir splits.test task.duration_column",
         "The preset trains a tokenizer of its own": "task.tokenizer task.vocab_size",
         "The preset may have to carve a validation split": "splits.validation_fraction",
-        "The preset mends the loader workers that exceed the cores": "loader_workers",
+        "The preset fixes the loader workers that exceed the cores": "loader_workers",
         "The preset needs no account with a tracker": "tracking.wandb",
     }
     assert_differs_only_by(

@@ -165,7 +165,7 @@ def test_edit_save_run_watch_and_stop(lab, page, tiny_job):
     expect(editor.get_by_label("global_batch_size")).to_have_value(str(trainnb.preset("bert-tiny").global_batch_size))
     editor.get_by_label("global_batch_size").fill("128")
     editor.get_by_label("micro_batch_size").fill("48")
-    expect(plan).to_contain_text("128 examples an update, in 3 passes of at most 48")
+    expect(plan).to_contain_text("128 examples an update, in 3 micro-batches of at most 48")
     expect(plan).not_to_contain_text("Reading the data")
     photograph(page, editor, "editor")
     editor.get_by_label("Preset").select_option("tnews")

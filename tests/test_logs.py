@@ -17,7 +17,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import trainnb
-from trainnb.analysis.logs import scan as blocks
+from trainnb.analysis.logs import scan
 from trainnb.analysis.logs.formats.megatron import Megatron
 
 
@@ -192,7 +192,7 @@ def each_line(text, form):
 )
 def test_the_figures_do_not_depend_on_how_a_log_is_dressed(read, dress, monkeypatch):
     expected = read(megatron(), "151:200")
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 8192)
+    monkeypatch.setattr(scan, "BLOCK_BYTES", 8192)
     report = read(dress(megatron()), "151:200")
     assert (report.steps, report.failure) == (50, None)
     assert (report.step_seconds, report.samples_per_second) == (expected.step_seconds, expected.samples_per_second)
@@ -203,8 +203,8 @@ def test_reading_lines_together_equals_reading_them_one_by_one():
     text = re.sub(
         r"samples: +(\d+) \|", r"samples: \1 | consumed tokens: \g<1>00 |", megatron([*range(9, 99), *range(50, 80)])
     )
-    block, together, singly = blocks.Block(each_line(text, "{0}\n{0}\n").encode()), Megatron(), Megatron()
-    for part in (blocks.Block(block.data[: block.data.index(b"\n", 20_000) + 1]), block):
+    block, together, singly = scan.Block(each_line(text, "{0}\n{0}\n").encode()), Megatron(), Megatron()
+    for part in (scan.Block(block.data[: block.data.index(b"\n", 20_000) + 1]), block):
         together.feed(part)
         for line, _, piece in part.marked(Megatron.markers):
             singly.read(line, piece)

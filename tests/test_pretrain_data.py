@@ -24,7 +24,7 @@ from trainnb.tasks.pretrain.data import shuffle as windows
 from trainnb.tasks.pretrain.data.documents import read_documents, sentences
 from trainnb.tasks.pretrain.data.pairs import Document, make_pairs
 from trainnb.tasks.pretrain.data.shuffle import Span, Windows
-from trainnb.tasks.pretrain.prepare import inspect, load, spell
+from trainnb.tasks.pretrain.prepare import inspect, load, token_strings
 from trainnb.tasks.pretrain.settings import Settings
 
 SAMPLE = Path(trainnb.__file__).with_name("samples") / "village" / "trades.txt"
@@ -222,7 +222,7 @@ def test_held_out_sentences_are_in_no_training_row_of_any_phase(tmp_path):
     vocabulary = load(job).vocabulary
 
     def words(phase, split):
-        return {token for ids in ids_of(phase, split) for token in spell(ids, vocabulary) if "x" in token}
+        return {token for ids in ids_of(phase, split) for token in token_strings(ids, vocabulary) if "x" in token}
 
     first, second = phases(job)
     assert (len(words(first, "train")), len(words(first, "validation"))) == (288, 32)

@@ -16,7 +16,7 @@ from sandbox import held_in_mid_run, processes_of, starts, until, write_profile,
 
 import trainnb
 from trainnb import TrainnbError
-from trainnb.api.submission import make_order, recipe_and_job
+from trainnb.api.submission import make_request, recipe_and_job
 from trainnb.api.sweeps import Sweep
 from trainnb.cluster.launch.commands import worker_commands
 from trainnb.cluster.site.files import example_files, load_profile
@@ -123,7 +123,7 @@ def test_a_run_named_before_its_data_could_be_read_is_found_again(tiny_job, tmp_
     write_json(earlier.control / "terms.json", {"trains": False})
 
     def folder(*after):
-        return make_order(*recipe_and_job(job, {}), after)[0].run
+        return make_request(*recipe_and_job(job, {}), after)[0].run
 
     by_content, by_path = folder(), folder(earlier)
     assert by_content.path != by_path.path

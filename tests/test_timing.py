@@ -14,7 +14,7 @@ from trainnb.rundir.files import RunDir
 from trainnb.training.metrics import timing
 from trainnb.training.metrics.flops import FlopCounter
 from trainnb.training.runtime.devices import select_device
-from trainnb.training.runtime.distributed import Team
+from trainnb.training.runtime.distributed import DistContext
 
 # Rank 1 dawdles over its forward pass, and a pass of more than ROWS rows asks the allocator for an exabyte.
 SITECUSTOMIZE = """
@@ -88,10 +88,10 @@ def test_running_out_of_memory_is_diagnosed_and_auto_goes_on(run, tiny_job, tmp_
     with open(failure["file"]) as log:
         assert failure["kind"] == "out_of_memory" and "allocate" in log.readlines()[failure["line"] - 1]
 
-    mended = trainnb.train(tiny_job(tmp_path / "run", micro_batch_size="auto"))
-    attempts = read_lines(RunDir(mended.path).environment)
+    fixed = trainnb.train(tiny_job(tmp_path / "run", micro_batch_size="auto"))
+    attempts = read_lines(RunDir(fixed.path).environment)
     assert [attempt["plan"]["micro_batch_size"] for attempt in attempts] == [12, 12, 6]
-    assert_same_losses(mended, run)
+    assert_same_losses(fixed, run)
 
 
 def test_flops_equal_those_of_torch_s_counter(tiny_bert):
@@ -138,7 +138,7 @@ def test_an_accelerator_is_never_waited_for():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_timing_on_cuda(tmp_path):
     (run := RunDir(tmp_path)).logs.mkdir()
-    timer = timing.Timer(trainnb.preset("tnews"), run, Team(), select_device("cuda", 0), 0)
+    timer = timing.Timer(trainnb.preset("tnews"), run, DistContext(), select_device("cuda", 0), 0)
     square = torch.ones(2048, 2048, device="cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -15,7 +15,7 @@ from trainnb.config.files import save_job
 from trainnb.config.presets import preset
 from trainnb.data.hub import HubUnreachable, model_folder
 from trainnb.models.weights import fill, meta_parameters
-from trainnb.tasks.base import Draw
+from trainnb.tasks.base import BatchSeed
 from trainnb.tasks.whisper.data.model_config import FLOOR_KEY, whole_config
 from trainnb.tasks.whisper.data.weight_checks import weight_shapes
 from trainnb.tasks.whisper.inference import load_model
@@ -24,11 +24,11 @@ from trainnb.tasks.whisper.model.forward import Whisper
 from trainnb.tasks.whisper.prepare import inspect, prepare
 from trainnb.tasks.whisper.task import make_task
 
-DRAW = Draw(seed=0, epoch=0, step=1)
+BATCH_SEED = BatchSeed(seed=0, epoch=0, step=1)
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
+def pretrained(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("whisper"))
 
 
@@ -59,7 +59,7 @@ def build(job):
 
 
 def gradients(task, model, rows):
-    batch = task.splits["train"].batch(np.array(rows), DRAW)
+    batch = task.splits["train"].batch(np.array(rows), BATCH_SEED)
     model.zero_grad()
     loss = task.loss(model, batch.inputs)["loss"]
     loss.backward()
@@ -125,10 +125,10 @@ def test_whisper_tiny_transcribes_a_long_clip_in_full(whisper_tiny, shared):
     assert len(heard) == pytest.approx(len(said), abs=4)
 
 
-def test_a_shortened_clip_does_not_depend_on_its_batch_mates(checkpoint, corpus):
-    task, model = build(job_for(checkpoint, corpus, shorten_encoder=True, encoder_floor_seconds=1))
+def test_a_shortened_clip_does_not_depend_on_its_batch_mates(pretrained, corpus):
+    task, model = build(job_for(pretrained, corpus, shorten_encoder=True, encoder_floor_seconds=1))
     rows = [0, 1, 2, 4]
-    assert task.splits["train"].batch(np.array(rows), DRAW).inputs["positions"] == [50, 60, 80, 100]
+    assert task.splits["train"].batch(np.array(rows), BATCH_SEED).inputs["positions"] == [50, 60, 80, 100]
     loss, together, _ = gradients(task, model, rows)
     alone = [gradients(task, model, [row]) for row in rows]
     torch.testing.assert_close(loss, sum(part[0] for part in alone))
@@ -139,10 +139,10 @@ def test_a_shortened_clip_does_not_depend_on_its_batch_mates(checkpoint, corpus)
     assert len(set(texts)) > 1
 
 
-def test_weights_are_scored_in_the_window_they_were_trained_in(checkpoint, corpus, tmp_path):
-    full = transcribe(*build(job_for(checkpoint, corpus)), range(5))
+def test_weights_are_scored_in_the_window_they_were_trained_in(pretrained, corpus, tmp_path):
+    full = transcribe(*build(job_for(pretrained, corpus)), range(5))
     shortened = {"shorten_encoder": True, "encoder_floor_seconds": 0.5}
-    task, model = build(job := job_for(checkpoint, corpus, **shortened))
+    task, model = build(job := job_for(pretrained, corpus, **shortened))
 
     def before_training(job):
         (task := make_task(job, None)).at_step(0)
@@ -150,16 +150,16 @@ def test_weights_are_scored_in_the_window_they_were_trained_in(checkpoint, corpu
 
     short = transcribe(task, model, range(5))
     assert before_training(job) == full != short
-    assert before_training(job_for(checkpoint, corpus, {"init_from": checkpoint}, **shortened)) == full
+    assert before_training(job_for(pretrained, corpus, {"init_from": pretrained}, **shortened)) == full
 
     save_job(job, tmp_path / "config.yaml")
-    unfinished = job_for(checkpoint, corpus, {"init_from": tmp_path / "checkpoints/step-00000001"})
+    unfinished = job_for(pretrained, corpus, {"init_from": tmp_path / "checkpoints/step-00000001"})
     assert prepare(unfinished).first_floor == 0.5
     folder = save(task, model, tmp_path / "model")
     assert json.loads((folder / "config.json").read_text())[FLOOR_KEY] == 0.5
     assert transcribe(*build(job_for(folder, corpus, {"max_steps": 0})), range(5)) == short
     for start in (tmp_path, folder, tmp_path / "checkpoints/step-00000001"):
-        assert before_training(job_for(checkpoint, corpus, {"init_from": start})) == short
+        assert before_training(job_for(pretrained, corpus, {"init_from": start})) == short
     assert load_model(folder)([corpus / f"{number}.wav" for number in range(17, 22)], batch_size=2) == short
 
 
@@ -178,15 +178,15 @@ def test_a_pipeline_writes_what_was_scored(corpus, tmp_path, settings):
     assert all(texts)
 
 
-def test_labels_and_generation_share_each_rows_prefix(checkpoint, tmp_path):
+def test_labels_and_generation_share_each_rows_prefix(pretrained, tmp_path):
     rows = [
         {"split": split, "seconds": 0.5, "text": "a", "lang": language, "task": task}
         for split in ("train", "validation")
         for language, task in (("zh-CN", ""), ("", "translate"))
     ]
-    task, _ = build(job_for(checkpoint, make_corpus(tmp_path, rows), language="hindi", language_column="lang"))
-    tokenizer = WhisperTokenizer.from_pretrained(checkpoint)
-    tokens = task.splits["train"].batch(np.arange(2), DRAW).inputs["tokens"].tolist()
+    task, _ = build(job_for(pretrained, make_corpus(tmp_path, rows), language="hindi", language_column="lang"))
+    tokenizer = WhisperTokenizer.from_pretrained(pretrained)
+    tokens = task.splits["train"].batch(np.arange(2), BATCH_SEED).inputs["tokens"].tolist()
     assert tokenizer.batch_decode(tokens) == [
         "<|startoftranscript|><|zh|><|transcribe|><|notimestamps|>a",
         "<|startoftranscript|><|hi|><|translate|><|notimestamps|>a",
@@ -194,10 +194,10 @@ def test_labels_and_generation_share_each_rows_prefix(checkpoint, tmp_path):
     assert task.splits["validation"].batch(np.arange(2), None).inputs["prefixes"] == [tuple(row[:4]) for row in tokens]
 
 
-def test_what_does_not_fit_is_dropped_and_named(checkpoint, tmp_path):
+def test_what_does_not_fit_is_dropped_and_named(pretrained, tmp_path):
     edges = [(2.0, "x" * 20), (2.001, "y"), (1.0, "z" * 21)]
     rows = [{"seconds": seconds, "text": text} for seconds, text in edges] + tones(train=2)
-    job = job_for(checkpoint, make_corpus(tmp_path, rows))
+    job = job_for(pretrained, make_corpus(tmp_path, rows))
     summary = inspect(job)
     assert summary.dropped == {"too_long": 1, "transcript_too_long": 1}
     assert summary.rows == {"train": 3, "validation": 5, "test": 5}
@@ -207,11 +207,11 @@ def test_what_does_not_fit_is_dropped_and_named(checkpoint, tmp_path):
     assert loss.isfinite() and count == (20 + 4) + (1 + 4)
 
 
-def test_an_understated_length_is_never_cut(checkpoint, tmp_path):
+def test_an_understated_length_is_never_cut(pretrained, tmp_path):
     rows = [row | {"duration": 1.0} for row in [{"seconds": 3.0, "text": "a"}, *tones()]]
-    task, _ = build(job_for(checkpoint, make_corpus(tmp_path, rows), verify_audio=False))
+    task, _ = build(job_for(pretrained, make_corpus(tmp_path, rows), verify_audio=False))
     with pytest.raises(TrainnbError, match="line 2: the clip lasts 3.00 s"):
-        task.splits["train"].batch(np.arange(2), DRAW)
+        task.splits["train"].batch(np.arange(2), BATCH_SEED)
 
 
 def test_pieces_cover_any_clip():
@@ -235,9 +235,9 @@ def test_pieces_cover_any_clip():
         ({}, {"tokenizer": "./nowhere"}, "task.tokenizer=.*no such folder"),
     ],
 )
-def test_unknown_names(checkpoint, tmp_path, columns, settings, message):
+def test_unknown_names(pretrained, tmp_path, columns, settings, message):
     with pytest.raises(TrainnbError, match=message):
-        inspect(job_for(checkpoint, make_corpus(tmp_path, tones(train=1, **columns)), **settings))
+        inspect(job_for(pretrained, make_corpus(tmp_path, tones(train=1, **columns)), **settings))
 
 
 @pytest.mark.parametrize(
@@ -248,22 +248,22 @@ def test_unknown_names(checkpoint, tmp_path, columns, settings, message):
         ({"fast_path": False, "task.shorten_encoder": True}, "needs fast_path"),
     ],
 )
-def test_settings_that_cannot_be_kept(checkpoint, corpus, fields, message):
+def test_settings_that_cannot_be_kept(pretrained, corpus, fields, message):
     with pytest.raises(TrainnbError, match=message):
-        inspect(job_for(checkpoint, corpus, fields))
+        inspect(job_for(pretrained, corpus, fields))
 
 
-def test_absent_weights_are_found_by_the_check(checkpoint, corpus, tmp_path):
+def test_absent_weights_are_found_by_the_check(pretrained, corpus, tmp_path):
     with pytest.raises(TrainnbError, match="is one file"):
-        inspect(job_for(checkpoint / "model.safetensors", corpus))
-    folder = shutil.copytree(checkpoint, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+        inspect(job_for(pretrained / "model.safetensors", corpus))
+    folder = shutil.copytree(pretrained, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     with pytest.raises(TrainnbError, match="has no model.safetensors"):
         inspect(job_for(folder, corpus))
 
 
-def test_other_scripts_without_a_language(checkpoint, tmp_path):
+def test_other_scripts_without_a_language(pretrained, tmp_path):
     rows = [{"split": split, "seconds": 0.5, "text": "किताब"} for split in ("train", "validation")]
-    job = job_for(checkpoint, make_corpus(tmp_path, [*rows, {"split": "test", "seconds": 0.5, "text": "今天很好"}]))
+    job = job_for(pretrained, make_corpus(tmp_path, [*rows, {"split": "test", "seconds": 0.5, "text": "今天很好"}]))
     assert [finding.level for finding in inspect(job).findings if finding.field == "task.language"] == ["warning"]
     task = make_task(job, None)
     wrong_vowels = task.score("validation", [{"text": "कुतुब", "unfinished": False}])
@@ -275,8 +275,8 @@ def test_other_scripts_without_a_language(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("pickled", [False, True])
 @pytest.mark.parametrize("change", [{"decoder_layers": 1}, {"encoder_layers": 3}, {"num_mel_bins": 128}, "renamed"])
-def test_weights_that_do_not_match_are_an_error(checkpoint, corpus, tmp_path, change, pickled):
-    folder = shutil.copytree(checkpoint, tmp_path / "model")
+def test_weights_that_do_not_match_are_an_error(pretrained, corpus, tmp_path, change, pickled):
+    folder = shutil.copytree(pretrained, tmp_path / "model")
     weights = {name: value.clone() for name, value in load_file(folder / "model.safetensors").items()}
     (folder / "model.safetensors").unlink()
     if change == "renamed":
@@ -288,17 +288,17 @@ def test_weights_that_do_not_match_are_an_error(checkpoint, corpus, tmp_path, ch
         (build if pickled else inspect)(job_for(folder, corpus))
 
 
-def test_random_weights_from_a_configuration(checkpoint, corpus):
-    first, again, other = (build(job_for(checkpoint / "config.json", corpus, {"seed": seed}))[1] for seed in (1, 1, 2))
+def test_random_weights_from_a_configuration(pretrained, corpus):
+    first, again, other = (build(job_for(pretrained / "config.json", corpus, {"seed": seed}))[1] for seed in (1, 1, 2))
     torch.testing.assert_close(first.state_dict(), again.state_dict())
     assert not first.proj_out.weight.equal(other.proj_out.weight)
-    stored = load_file(checkpoint / "model.safetensors")["model.encoder.embed_positions.weight"]
+    stored = load_file(pretrained / "model.safetensors")["model.encoder.embed_positions.weight"]
     torch.testing.assert_close(first.model.encoder.embed_positions.weight, stored)
 
 
-def test_a_frozen_encoder_and_dropout(checkpoint, corpus):
+def test_a_frozen_encoder_and_dropout(pretrained, corpus):
     fields = {"dropout": 0.2, "activation_checkpointing": True}
-    task, model = build(job_for(checkpoint, corpus, fields, freeze_encoder=True))
+    task, model = build(job_for(pretrained, corpus, fields, freeze_encoder=True))
     (first, trained, _), (second, _, _) = gradients(task, model, [0, 1]), gradients(task, model, [0, 1])
     assert set(trained) == {name for name, _ in model.named_parameters() if name.startswith("model.decoder.")}
     assert first != second
@@ -317,10 +317,10 @@ def test_large_v3_builds_on_the_meta_device():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("shorten", [False, True])
-def test_cuda_in_bf16_agrees_with_the_cpu(checkpoint, corpus, shorten):
-    task, model = build(job_for(checkpoint, corpus, shorten_encoder=shorten))
+def test_cuda_in_bf16_agrees_with_the_cpu(pretrained, corpus, shorten):
+    task, model = build(job_for(pretrained, corpus, shorten_encoder=shorten))
     expected, _, _ = gradients(task, model, [0, 1, 4])
-    inputs = task.splits["train"].batch(np.array([0, 1, 4]), DRAW).inputs
+    inputs = task.splits["train"].batch(np.array([0, 1, 4]), BATCH_SEED).inputs
     inputs = {name: value.cuda() if torch.is_tensor(value) else value for name, value in inputs.items()}
     with torch.autocast("cuda", torch.bfloat16):
         torch.testing.assert_close(task.loss(model.cuda(), inputs)["loss"].cpu(), expected, rtol=0.02, atol=0)

@@ -16,9 +16,9 @@ from trainnb.config.presets import resolve_parameters
 from trainnb.config.registry import preset_files
 from trainnb.rundir.files import RunDir, write_json
 from trainnb.rundir.history import History
-from trainnb.widgets.editor import preview as outlook
+from trainnb.widgets.editor import preview as panel
 from trainnb.widgets.editor.command import papermill_command
-from trainnb.widgets.editor.state import Draft
+from trainnb.widgets.editor.state import FormState
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -32,7 +32,7 @@ def _in_a_folder_and_offline(tmp_path, monkeypatch):
 def opened(source):
     editor = trainnb.edit(source)
     assert editor.widget.children
-    assert editor._outlook.done.wait(300)
+    assert editor._preview.done.wait(300)
     return editor
 
 
@@ -41,8 +41,8 @@ def fill(editor, path, text):
     form = editor.form
     form.widget.selected_index = [path in paths for paths in form.groups.values()].index(True)
     form.boxes[path].value = text
-    assert editor._outlook.done.wait(300)
-    return dict(zip(outlook.TITLES, (tab.value for tab in editor._outlook.tabs), strict=True))
+    assert editor._preview.done.wait(300)
+    return dict(zip(panel.TITLES, (tab.value for tab in editor._preview.tabs), strict=True))
 
 
 def click(editor, button, file=None):
@@ -69,15 +69,15 @@ def test_opening_and_saving_gives_the_same_job(name):
     job, editor = trainnb.preset(name), opened(name)
     for index in range(len(editor.form.groups)):
         editor.form.widget.selected_index = index
-    assert editor.form.boxes.keys() == editor.form.draft.fields.keys() - {"preset", "task.kind"}
+    assert editor.form.boxes.keys() == editor.form.state.fields.keys() - {"preset", "task.kind"}
     assert "Saved" in click(editor, "Save")
     assert trainnb.load_job("job.yaml") == editor.job == job
 
     # Nor does anything change if the text of every box is typed again.
-    draft = Draft(job)
-    draft.typed = {path: box.value for path, box in editor.form.boxes.items()}
-    draft.type("seed", draft.typed["seed"])
-    assert draft.job == job
+    state = FormState(job)
+    state.typed = {path: box.value for path, box in editor.form.boxes.items()}
+    state.type("seed", state.typed["seed"])
+    assert state.job == job
 
 
 def test_an_edit_shows_in_every_tab(tiny_job):
@@ -116,7 +116,7 @@ def test_an_invalid_value_stays_at_its_field_and_blocks_everything(tiny_job, pat
     fill(editor, path, text)
     fill(editor, "max_eval_examples", "7")
     assert editor.form.boxes[path].value == text and message in editor.form.notes[path].value
-    assert list(editor.form.draft.errors) == [path]
+    assert list(editor.form.state.errors) == [path]
     with pytest.raises(trainnb.TrainnbError, match=message):
         _ = editor.job
     assert all(message in click(editor, button) for button in ("Save", "Run", "Submit"))
@@ -124,16 +124,16 @@ def test_an_invalid_value_stays_at_its_field_and_blocks_everything(tiny_job, pat
 
 
 def test_slow_data_does_not_hold_up_the_plan(tiny_job, monkeypatch):
-    editor, go, check = opened(tiny_job(None)), threading.Event(), outlook.check_job
+    editor, go, check = opened(tiny_job(None)), threading.Event(), panel.check_job
     monkeypatch.setattr(
-        outlook, "check_job", lambda job, read_data: (read_data and go.wait(), check(job, read_data=read_data))[1]
+        panel, "check_job", lambda job, read_data: (read_data and go.wait(), check(job, read_data=read_data))[1]
     )
     for size in "56":
         editor.form.boxes["global_batch_size"].value = size
-    plan = editor._outlook.tabs[0]
+    plan = editor._preview.tabs[0]
     assert "6 examples an update" in plan.value and "Reading the data" in plan.value
     go.set()
-    assert editor._outlook.done.wait(300)
+    assert editor._preview.done.wait(300)
     assert "6 examples an update" in plan.value and "45 train" in plan.value
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..common.errors import TrainnbError
-from ..common.formatting import Table, duration, figure, size
+from ..common.formatting import Table, duration, format_number, size
 from ..config.job import Job
 from ..rundir.files import RunDir
 from ..rundir.timings import UPDATE_PARTS, Timing, read_usage, summarise
@@ -34,9 +34,9 @@ def advise(timing: Timing, job: Job) -> list[str]:
             f"Waiting for data takes {data:.0%} of an update. Raise loader_workers from {job.loader_workers}{where}."
         )
     if optimizer > 0.3:
-        mend = "Turn deepspeed.offload_optimizer off if memory allows" if job.deepspeed.offload_optimizer else ""
+        fix = "Turn deepspeed.offload_optimizer off if memory allows" if job.deepspeed.offload_optimizer else ""
         advice.append(
-            f"The optimizer takes {optimizer:.0%} of an update. {mend or 'A larger global batch would spread it'}."
+            f"The optimizer takes {optimizer:.0%} of an update. {fix or 'A larger global batch would spread it'}."
         )
     if (timing.slowest_lag or 0) > 0.1:
         rank = f"Rank {timing.slowest_rank} on {timing.slowest_host}"
@@ -46,8 +46,8 @@ def advise(timing: Timing, job: Job) -> list[str]:
     if evaluation > 0.2:
         advice.append(f"Evaluation takes {evaluation:.0%} of the time. Raise eval_every, or set max_eval_examples.")
     if checkpoint > 0.1 and job.checkpoint_every:
-        mend = "Raise checkpoint_every, or put checkpoints.directory on a faster disk."
-        advice.append(f"Checkpoints take {checkpoint:.0%} of the time. {mend}")
+        fix = "Raise checkpoint_every, or put checkpoints.directory on a faster disk."
+        advice.append(f"Checkpoints take {checkpoint:.0%} of the time. {fix}")
     return advice
 
 # %% ../../nbs/analysis/breakdown.ipynb #a6d3466a
@@ -55,7 +55,7 @@ LABELS = {"backward": "backward, with communication", "warm_up": "warm-up", "che
 
 
 def _flops(value: float) -> str:
-    return figure(value / 1e12, " TFLOP/s") if value >= 1e12 else figure(value / 1e9, " GFLOP/s")
+    return format_number(value / 1e12, " TFLOP/s") if value >= 1e12 else format_number(value / 1e9, " GFLOP/s")
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Breakdown(Timing):
             rows.append(["Model FLOP/s", _flops(self.flops_per_second)])
         if self.utilisation and self.peak_flops:
             rows.append(["Utilisation", f"{self.utilisation:.1%} of the {self.peak_source} {_flops(self.peak_flops)}"])
-        rows.append(["Device-hours", figure(self.device_hours)])
+        rows.append(["Device-hours", format_number(self.device_hours)])
         return [parts if total else "", rows, "\n".join(f"advice: {advice}" for advice in self.advice)]
 
 

@@ -15,7 +15,7 @@ from .breakdown import LABELS, Breakdown
 from .figures.curves import draw, notice, panels, scale_times, validation_scores
 from .logs.file import Log
 from .speed import Speed
-from ..common.formatting import figure as number
+from ..common.formatting import format_number
 
 # %% ../../nbs/analysis/plots.ipynb #2f22c3ba
 _CURVES = {"Loss": "loss", "Learning rate": "learning_rate", "Step time (s)": "step_seconds"}
@@ -38,7 +38,7 @@ def _mark_speed(axes: Axes, seconds: pd.Series, speed: Speed) -> None:
     scale_times(axes, seconds)
     if speed.median_step_seconds and speed.step_seconds:
         mean, ends = speed.step_seconds, [max(speed.first_step or 0, seconds.index[0]), speed.last_step or 0]
-        axes.plot(ends, [mean, mean], "k--", linewidth=1, label=f"mean {number(mean)} s")
+        axes.plot(ends, [mean, mean], "k--", linewidth=1, label=f"mean {format_number(mean)} s")
         if speed.stalls:
             axes.plot(speed.stalls, seconds.loc[speed.stalls], "o", color="C3", markersize=5, label="stall")
         axes.legend(frameon=False, ncols=2, loc="upper right", borderaxespad=0)
@@ -81,7 +81,7 @@ def plot_comparison(names: list[str], logs: list[Log], speeds: list[Speed]) -> F
             axes.set_ylim(0, 1.5 * max(speed.p95_step_seconds or 0 for speed in speeds) or None)
     rates = [speed.samples_per_second for speed in speeds]
     short = [name if len(name) <= 28 else f"...{name[-25:]}" for name in names]
-    _bars(made[-1], short, [rate or 0 for rate in rates], list(map(number, rates)), colors)
+    _bars(made[-1], short, [rate or 0 for rate in rates], list(map(format_number, rates)), colors)
     for label, color in zip(made[-1].get_yticklabels(), colors, strict=True):
         label.set_color(color)
     return figure

@@ -20,7 +20,7 @@ from .logs.file import Log
 from .logs.read import read_log
 from .speed import Speed, measure, step_range
 from ..common.errors import TrainnbError
-from ..common.formatting import Report, Table, duration, figure
+from ..common.formatting import Report, Table, duration, format_number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -77,7 +77,10 @@ class Throughput(Report):
         if speed.steps or speed.samples_per_second:
             spread = f" (median {duration(speed.median_step_seconds)}, p95 {duration(speed.p95_step_seconds)})"
             rows.append(["Step time", duration(speed.step_seconds) + (spread if speed.median_step_seconds else "")])
-            rows += [["Samples/s", figure(speed.samples_per_second)], ["Tokens/s", figure(speed.tokens_per_second)]]
+            rows += [
+                ["Samples/s", format_number(speed.samples_per_second)],
+                ["Tokens/s", format_number(speed.tokens_per_second)],
+            ]
         if speed.remaining_seconds:
             rows.append(["Remaining", duration(speed.remaining_seconds)])
         if speed.stalls:
@@ -137,8 +140,8 @@ class Comparison(Report):
         notes = []
         for name, run, speedup, efficiency in zip(self.names, self.runs, self.speedups, self.efficiencies, strict=True):
             speed = run.speed
-            cells = [figure(speed.devices), figure(speed.global_batch_size), duration(speed.step_seconds)]
-            cells += [figure(speed.samples_per_second), f"{speedup:.2f}x" if speedup else "unknown"]
+            cells = [format_number(speed.devices), format_number(speed.global_batch_size), duration(speed.step_seconds)]
+            cells += [format_number(speed.samples_per_second), f"{speedup:.2f}x" if speedup else "unknown"]
             rows.append([name, *cells, f"{efficiency:.1%}" if efficiency else "unknown"])
             notes += [f"{name}: {note}" for note in speed.notes]
             notes += [f"{name} failed: {run.failure}"] if run.failure else []

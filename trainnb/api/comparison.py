@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from .run import Run
 from ..common.errors import Finding, TrainnbError
-from ..config.display import leaves, spell
+from ..config.display import format_value, leaves
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,7 +43,7 @@ class RunTable:
 def _differing(settings: Sequence[dict[str, Any]]) -> list[str]:
     """The fields that do not have one value in all the jobs that have them. Each run has its own copy of a profile."""
     paths = dict.fromkeys(path for values in settings for path in values if path not in ("run_dir", "cluster"))
-    return [path for path in paths if len({spell(values[path]) for values in settings if path in values}) > 1]
+    return [path for path in paths if len({format_value(values[path]) for values in settings if path in values}) > 1]
 
 
 def compare(paths: Mapping[str, Path], latest: Callable[[str], Mapping[str, float]] = lambda name: {}) -> RunTable:

@@ -16,7 +16,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ..rundir.files import RunDir
-from ..rundir.metrics import Follower
+from ..rundir.metrics import LogTail
 
 # %% ../../nbs/api/progress.ipynb #c15fe277
 def progress_line(status: dict[str, Any], seconds_per_step: float | None) -> str:
@@ -56,7 +56,7 @@ class ProgressDisplay:
     """Call it with each status. It also passes on the run's notes."""
 
     def __init__(self, run: RunDir) -> None:
-        self.notes = Follower(run.events, from_end=True)
+        self.notes = LogTail(run.events, from_end=True)
         self.first: tuple[int, float] | None = None
         self.drawn_at = self.logged_at = -float("inf")
         self.ended = False

@@ -19,7 +19,7 @@ from ..config.files import load_job
 from ..config.job import Job
 from ..rundir.checkpoints import list_checkpoints
 from ..rundir.files import RunDir, read_json
-from ..rundir.metrics import Follower, scalars, tail
+from ..rundir.metrics import LogTail, scalars, tail
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,7 +74,7 @@ class Run:
         import pandas as pd
 
         rows: dict[int, dict[str, Any]] = {}
-        for record in Follower(self._files.metrics).records():
+        for record in LogTail(self._files.metrics).records():
             scores = {f"eval.{name}": value for name, value in record.pop("eval", {}).items()}
             rows.setdefault(record["step"], {}).update(record, **scores)
         return pd.DataFrame(list(rows.values()), columns=None if rows else ["step", "loss"])
@@ -84,7 +84,7 @@ class Run:
         """`predictions.jsonl`; empty until the run has finished."""
         import pandas as pd
 
-        lines = Follower(self._files.predictions).lines() if self.summary else []
+        lines = LogTail(self._files.predictions).lines() if self.summary else []
         return pd.DataFrame([json.loads(line) for line in lines])
 
     @property
@@ -103,7 +103,7 @@ class Run:
         """Loss, validation scores, learning rate and step time."""
         from trainnb.analysis.figures.curves import plot_run
 
-        return plot_run(Follower(self._files.metrics).records())
+        return plot_run(LogTail(self._files.metrics).records())
 
     def plot_confusion(self, split: str = "validation") -> "Figure":
         """A classifier's confusion matrix, on the validation split or a labelled test split."""

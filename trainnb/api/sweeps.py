@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from .comparison import RunTable, compare
 from .run import Run
-from .submission import Earlier, Source, earlier_runs, is_due, make_order, recipe_and_job
+from .submission import Earlier, Source, earlier_runs, make_request, needs_dispatch, recipe_and_job
 from ..cluster.submit.dispatch import dispatch
 from ..common.errors import TrainnbError
 from ..config.changes import change
@@ -108,7 +108,9 @@ def sweep(
     default = f"runs/sweep-{Path(base.preset or base.task.kind).name}-{identity_hash(base, {'path': base.data or ''})}"
     folder = RunDir(base.run_dir or default).path
     jobs = [change(base, point, run_dir=folder / name) for name, point in points.items()]
-    orders = [make_order(notebook, job, earlier) for job in jobs]
-    dispatch([order for order, finished in orders if is_due(order, finished)], max_parallel=max_parallel)
+    requests = [make_request(notebook, job, earlier) for job in jobs]
+    dispatch(
+        [request for request, finished in requests if needs_dispatch(request, finished)], max_parallel=max_parallel
+    )
     write_json(folder / "sweep.json", {**read_json(folder / "sweep.json"), **points})
     return Sweep(folder)

@@ -82,7 +82,7 @@ def _attempt(run: RunDir, check: Check) -> dict[str, Any]:
         run.clear_control()
         _begin(run, check)
     except OSError as error:
-        message = f"Cannot write {error.filename or run.path}: {error.strerror}. Mend that, and run the same command."
+        message = f"Cannot write {error.filename or run.path}: {error.strerror}. Fix that, and run the same command."
         raise TrainnbError(message, field="run_dir") from None
     finally:
         display.show_notes()

@@ -104,9 +104,9 @@ def describe(check: Check) -> list[tuple[str, str]]:
                 ("rows", ", ".join(f"{rows:,} {split}" for split, rows in check.data[number - 1].rows.items()))
             )
         count = phase.accumulation_steps
-        passes = f"{count} pass{'es' * (count > 1)} of at most {phase.micro_batch_size} on each worker"
+        micro_batches = f"{count} micro-batch{'es' * (count > 1)} of at most {phase.micro_batch_size} on each worker"
         length = "unknown until the data is read" if phase.total_steps is None else f"{phase.total_steps:,}"
-        facts.append(("batch", f"{phase.global_batch_size:,} examples an update, in {passes}"))
+        facts.append(("batch", f"{phase.global_batch_size:,} examples an update, in {micro_batches}"))
         facts.append(("updates", f"{length}, at a peak learning rate of {phase.learning_rate:g}"))
     if check.memory:
         facts.append(("memory", str(check.memory)))

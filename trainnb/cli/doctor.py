@@ -19,8 +19,8 @@ from .common import Json, Parameters, emit, parse_parameters
 from ..common.errors import Finding, TrainnbError
 from ..config.job import Job
 from ..doctor.installation import check_installation
-from ..doctor.smoke_test import rehearse, trial_job
-from ..doctor.workers import examine_here
+from ..doctor.smoke_test import smoke_test, trial_job
+from ..doctor.workers import selftest_here
 
 # %% ../../nbs/cli/doctor.ipynb #b7fcc2c4
 def format_finding(finding: Finding) -> str:
@@ -34,13 +34,13 @@ _FOR_A_SITE = ("nodes", "processes", "zero_stage", "precision", "run_dir", "over
 
 def _findings(job: Job, queue_minutes: float) -> Generator[Finding, None, None]:
     yield from check_installation(job)
-    yield from rehearse(job, queue_minutes=queue_minutes) if job.cluster else examine_here(job)
+    yield from smoke_test(job, queue_minutes=queue_minutes) if job.cluster else selftest_here(job)
 
 
 def doctor(
-    site: Annotated[str | None, typer.Argument(help="A site profile, to rehearse a short job there.")] = None,
+    site: Annotated[str | None, typer.Argument(help="A site profile, to run a smoke test there.")] = None,
     parameters: Parameters = None,
-    queue_minutes: Annotated[float, typer.Option(help="Cancel a rehearsal that has waited this long.", min=0)] = 10,
+    queue_minutes: Annotated[float, typer.Option(help="Cancel a smoke test that has waited this long.", min=0)] = 10,
     as_json: Json = False,
 ) -> None:
     """Check that this machine, or a site, can train. Exit with 1 if something would stop a run."""
@@ -49,7 +49,7 @@ def doctor(
         usage = f"`trainnb doctor site.yaml` takes -p with {', '.join(_FOR_A_SITE)}; without a profile, only overrides."
         raise TrainnbError(f"-p {unused[0]} has no use here. {usage}", field=unused[0])
     job = trial_job({**given, "cluster": site})
-    for number in (signal.SIGTERM, signal.SIGHUP):  # Like Ctrl-C, they must take a rehearsal out of the queue.
+    for number in (signal.SIGTERM, signal.SIGHUP):  # Like Ctrl-C, they must take a smoke test out of the queue.
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
     with closing(_findings(job, queue_minutes)) as coming:

@@ -17,7 +17,7 @@ from typing import Literal
 
 # %% ../../nbs/common/errors.ipynb #eb825ccb
 class TrainnbError(Exception):
-    """Something that the user can mend. `field` names the job's field at fault, if one is."""
+    """Something that the user can fix. `field` names the job's field at fault, if one is."""
 
     def __init__(self, message: str, *, field: str | None = None) -> None:
         super().__init__(message)

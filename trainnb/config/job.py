@@ -70,9 +70,13 @@ class Job(Section):
         "At most this many examples in one forward pass; `auto` takes what fits. Default: a worker's whole share.",
         "execution",
     )
-    eval_batch_size: int = setting(64, "At most this many examples in one pass of evaluation.", "execution", ge=1)
+    eval_batch_size: int = setting(
+        64, "At most this many examples in one micro-batch of evaluation.", "execution", ge=1
+    )
     activation_checkpointing: bool = setting(False, "Recompute activations to save memory.", "execution")
-    fast_path: bool = setting(True, "Use trainnb's tuned forward pass where the model has one.", "execution")
+    fast_path: bool = setting(
+        True, "Use trainnb's own forward pass, the fast path, where the model has one.", "execution"
+    )
     fixed_shapes: bool | None = setting(None, "Pad batches to a few fixed shapes. Default: only on `hpu`.", "execution")
     reduce_precision: Literal["fp32", "bf16", "fp16"] | None = setting(
         None, "Send gradients between workers in this precision. Default: the engine's own.", "execution"

@@ -76,10 +76,12 @@ def bert_costs(
     scores = config.get("num_attention_heads", 12) * tokens * spelled_out
 
     packed = job.fast_path and not job.fixed_shapes and family in _BERTS
-    lean = cpu and packed and not job.activation_checkpointing  # The activation is remade, not kept.
+    recompute_activation = (
+        cpu and packed and not job.activation_checkpointing
+    )  # The activation is recomputed, not kept.
 
     def layer(count: int, read: float) -> LayerCost:
-        kept = 3 * width * tokens + ((6 - spelled_out) * width + (2 - lean) * inner) * read
+        kept = 3 * width * tokens + ((6 - spelled_out) * width + (2 - recompute_activation) * inner) * read
         size = attention_size(width) + feed_forward_size(width, inner)
         return LayerCost(size, kept, masks * read, scores * read, boundary=width * tokens, count=count)
 

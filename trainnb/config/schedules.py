@@ -12,7 +12,7 @@ from .job import Job
 
 # %% ../../nbs/config/schedules.ipynb #e3fa2e91
 def learning_rate(job: Job, step: int, total: int) -> float:
-    """The rate of update `step`, counted from 1, in a phase of `total` updates."""
+    """The learning rate of update `step`, counted from 1, in a phase of `total` updates."""
     schedule, peak = job.schedule, job.learning_rate
     warmup = schedule.warmup_steps or round((schedule.warmup_fraction or 0) * total, 6)
     if step < warmup:

@@ -87,13 +87,15 @@ class Schedule(Section):
 
     alternatives = (("warmup_steps", "warmup_fraction"),)
 
-    decay: Literal["none", "linear", "cosine", "sqrt"] = setting("linear", "How the rate falls to `end_rate`.")
+    decay: Literal["none", "linear", "cosine", "sqrt"] = setting("linear", "How the learning rate falls to `end_rate`.")
     warmup_steps: int | None = setting(None, "Updates of warm-up.", ge=0)
     warmup_fraction: float | None = setting(None, "Warm-up as a share of all updates.", ge=0, le=1)
-    warmup_shape: Literal["linear", "log"] = setting("linear", "How the rate rises; `log` is DeepSpeed's default.")
+    warmup_shape: Literal["linear", "log"] = setting(
+        "linear", "How the learning rate rises; `log` is DeepSpeed's default."
+    )
     hold_fraction: float = setting(0.0, "The share of all updates spent at the peak, after warm-up.", ge=0, le=1)
-    start_rate: float = setting(0.0, "The rate that warm-up starts from.", ge=0)
-    end_rate: float = setting(0.0, "The rate that the decay ends at.", ge=0)
+    start_rate: float = setting(0.0, "The learning rate that warm-up starts from.", ge=0)
+    end_rate: float = setting(0.0, "The learning rate that the decay ends at.", ge=0)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

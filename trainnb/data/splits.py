@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from ..common.errors import TrainnbError, suggest
 from ..config.job import Job
-from .order import Rows, derive_seed, shuffled
+from .order import Indices, derive_seed, shuffled
 from .text_files import suffix_of
 
 # %% ../../nbs/data/splits.ipynb #0cb5c23a
@@ -96,7 +96,7 @@ class Selection:
             items = compress(items, (keep for mask in self._masks(total) for keep in mask.tolist()))
         return islice(items, self.size(total))
 
-    def rows(self, total: int) -> Rows:
+    def rows(self, total: int) -> Indices:
         """The numbers of the selected rows, ascending."""
         return np.fromiter(self.take(range(total), total), np.int64)
 

@@ -31,7 +31,7 @@ def suffix_of(path: Path) -> str:
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[BinaryIO]:
-    """The file's bytes. A failure to read them is the user's to mend."""
+    """The file's bytes. A failure to read them is the user's to fix."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             yield cast(BinaryIO, file)

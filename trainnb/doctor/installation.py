@@ -40,14 +40,14 @@ def check_packages(requirements: Iterable[str], extras: Iterable[str]) -> Iterat
             if wanted.name in seen or wanted.marker and not wanted.marker.evaluate({"extra": extra}):
                 continue
             seen.add(wanted.name)
-            version, cure = _installed(wanted.name), f"Run: pip install '{wanted.name}{wanted.specifier}'"
+            version, fix = _installed(wanted.name), f"Run: pip install '{wanted.name}{wanted.specifier}'"
             if version is None and extra:
                 yield Finding("note", "extras", f"Optional: {extra}. {missing_extra(wanted.name, extra)}")
                 break
             if version is None:
-                yield Finding("error", "versions", f"{wanted.name} is not installed. {cure}")
+                yield Finding("error", "versions", f"{wanted.name} is not installed. {fix}")
             elif Version(version).base_version not in wanted.specifier:
-                yield Finding("warning", "versions", f"{wanted.name} is {version}, not {wanted.specifier}. {cure}")
+                yield Finding("warning", "versions", f"{wanted.name} is {version}, not {wanted.specifier}. {fix}")
 
 # %% ../../nbs/doctor/installation.ipynb #4bcd3c36
 def check_cache() -> Finding:
@@ -68,10 +68,8 @@ def check_slurm(*, needed: bool) -> Finding:
     try:
         version, partitions = call("sbatch", "--version").strip(), call("sinfo", "-h", "-o", "%R").split()
     except SlurmError as error:
-        cure = (
-            "Check SLURM_CONF, or ask the site whether it is down. To do without, set `scheduler: none` in a profile."
-        )
-        return Finding("error" if needed else "warning", "slurm", f"Slurm cannot be asked: {error}\n{cure}")
+        fix = "Check SLURM_CONF, or ask the site whether it is down. To do without, set `scheduler: none` in a profile."
+        return Finding("error" if needed else "warning", "slurm", f"Slurm cannot be asked: {error}\n{fix}")
     return Finding("note", "slurm", f"{version}, with the partitions {', '.join(partitions)}")
 
 
@@ -90,7 +88,7 @@ def check_containers() -> Iterator[Finding]:
 
 # %% ../../nbs/doctor/installation.ipynb #e903d801
 def check_installation(job: Job) -> Iterator[Finding]:
-    """All of the above. Without a profile `submit` goes to any Slurm that is there; with one, a rehearsal will tell."""
+    """All of the above. Without a profile `submit` goes to any Slurm that is there; with one, the smoke test tells."""
     versions = ", ".join(f"{name} {version}" for name, version in describe_environment()["versions"].items())
     yield Finding("note", "versions", f"{versions}\nin {sys.prefix}")
     if _installed("trainnb"):  # A copy on PYTHONPATH has no record of its requirements.

@@ -10,14 +10,14 @@ import re
 from collections.abc import Sequence
 
 from ..common.errors import Finding
-from ..config.flags import Rank
+from ..config.flags import Precedence
 from ..config.rules import checkpoint_within_run, loaders_within_cores
 from .bash.assignments import quote
 from .bash.state import Record
 from .bash.text import join
 from .command.launchers import Launch
 from .command.options import last
-from .command.program import Reading, likelihood
+from .command.program import Program, likelihood
 from .command.sbatch import allocation
 
 # %% ../../nbs/importer/lint.ipynb #64fb3b5e
@@ -54,7 +54,7 @@ def broken_commands(launches: Sequence[Launch], record: Record) -> None:
             )
 
 # %% ../../nbs/importer/lint.ipynb #968799d9
-def _hidden_failure(reading: Reading, record: Record) -> None:
+def _hidden_failure(reading: Program, record: Record) -> None:
     for command in reading.launch.commands:
         if command.piped_to and not command.pipefail and not any("PIPESTATUS" in code for code in record.code):
             last_one = command.piped_to[-1]
@@ -65,7 +65,7 @@ def _hidden_failure(reading: Reading, record: Record) -> None:
             record.report(Finding("warning", None, message), last_one.place)
 
 
-def _resuming(reading: Reading, record: Record) -> None:
+def _resuming(reading: Program, record: Record) -> None:
     settings, options = reading.settings, reading.launch.sbatch
     resume = given if (given := settings.get("_resume")) and given.value is not False else None
     folder = resume if resume and resume.text and resume.text.string.lower() != "true" else settings.get("run_dir")
@@ -88,11 +88,15 @@ def _resuming(reading: Reading, record: Record) -> None:
         record.report(Finding("warning", "time", message), limit.place)
 
 
-def training_faults(reading: Reading, record: Record) -> None:
+def training_faults(reading: Program, record: Record) -> None:
     """Report what is wrong with one launch."""
     settings, launch = reading.settings, reading.launch
     _hidden_failure(reading, record)
-    if (given := settings.get("checkpoint_every")) and given.rank > Rank.DEFAULT and settings.count(given.path):
+    if (
+        (given := settings.get("checkpoint_every"))
+        and given.precedence > Precedence.DEFAULT
+        and settings.count(given.path)
+    ):
         record.report(checkpoint_within_run(given.value, reading.plan["total_steps"]), given.place)
     cores, loaders = allocation(launch.slurm).cpus or allocation(launch.sbatch).cpus, settings.count("loader_workers")
     if cores and loaders and reading.workers.processes:

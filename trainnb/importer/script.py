@@ -23,7 +23,7 @@ from .bash.syntax import ScriptError
 from .bash.text import Mark, Text, Unread, literal
 from .command.batch_sizes import plan_of
 from .command.launchers import Launch, Launches
-from .command.program import Reading, likelihood, read_launch
+from .command.program import Program, likelihood, read_launch
 from .command.sbatch import allocation, supplied_options
 from .command.workers import Workers
 from .flags.parse import split_flags
@@ -157,7 +157,7 @@ def _list_the_rest(launches: Launches, chosen: Sequence[Launch]) -> None:
         launches.record.skip(launch.command.place, name, reason)
 
 # %% ../../nbs/importer/script.ipynb #fadf4a19
-def _readings(request: _Request, launches: Launches) -> list[Reading]:
+def _readings(request: _Request, launches: Launches) -> list[Program]:
     record, first = launches.record, max(launches.found, key=likelihood, default=None)
     if first is None or not likelihood(first):
         message = "No training command was found: nothing starts a Python program or a launcher."

@@ -17,12 +17,12 @@ from ..config.changes import change, make_job
 from ..config.job import Job
 from .bash.state import Record
 from .bash.text import HOLE
-from .command.program import Reading
+from .command.program import Program
 from .flags.tasks import task_scripts
 from .flags.values import Given
 
 # %% ../../nbs/importer/to_job.ipynb #900168a9
-def _is_local(given: Given, reading: Reading) -> bool:
+def _is_local(given: Given, reading: Program) -> bool:
     """Whether a value is a path from the script's folder: not a hub's name, nor a file inside the data's folder."""
     if given.value.startswith(".") or given.path == "run_dir":
         return True
@@ -33,7 +33,7 @@ def _is_local(given: Given, reading: Reading) -> bool:
     return os.path.exists(os.path.join(reading.launch.directory, given.value))
 
 
-def _locate(reading: Reading) -> None:
+def _locate(reading: Program) -> None:
     settings, launch = reading.settings, reading.launch
     for given in list(settings.given.values()):
         if isinstance(given.value, str) and re.fullmatch(r"data|model|run_dir|task\.tokenizer|_file\..*", given.path):
@@ -42,7 +42,7 @@ def _locate(reading: Reading) -> None:
                 path = ...
             elif _is_local(given, reading) and HOLE not in launch.directory:
                 path = path if launch.directory == "." or path[:1] == "~" else os.path.join(launch.directory, path)
-            settings.given[given.path] = Given(given.path, path, given.label, given.place, given.rank, given.text)
+            settings.given[given.path] = Given(given.path, path, given.label, given.place, given.precedence, given.text)
     for part, usual in {"train": "train", "validation": "dev|validation|valid|val|eval", "test": "test"}.items():
         if (file := settings.get(f"_file.{part}")) and file.value is not ...:
             folder, name = os.path.split(file.value)
@@ -59,7 +59,7 @@ _FACTORS = ("accumulation_steps", "nodes", "processes")
 _REPORTED = ("nodes", "processes", "micro_batch_size", "max_steps", "epochs", "data", "model")
 
 
-def _complete(reading: Reading) -> None:
+def _complete(reading: Program) -> None:
     settings, plan, at = reading.settings, reading.plan, reading.launch.program.end
     for path in ("nodes", "processes", "global_batch_size", "micro_batch_size"):
         settings.derive(path, plan[path] or ..., settings.get(path))
@@ -87,7 +87,7 @@ def _complete(reading: Reading) -> None:
             )
 
 
-def _wanted(reading: Reading) -> list[Given]:
+def _wanted(reading: Program) -> list[Given]:
     _locate(reading)
     _complete(reading)
     return [one for one in reading.settings.given.values() if not one.path.startswith("_") and one.value is not ...]
@@ -112,7 +112,7 @@ def _in_last_phase(job: Job, given: Given) -> Job:
     return change(job, later_phases=[*job.later_phases[:-1], {**job.later_phases[-1], given.path: given.value}])
 
 
-def job_of(readings: Sequence[Reading], record: Record) -> Job:
+def job_of(readings: Sequence[Program], record: Record) -> Job:
     """The job with one phase for each reading. The first must have a `kind`."""
     first = _wanted(readings[0])
     job = make_job({"task.kind": readings[0].kind, "epochs": 1})

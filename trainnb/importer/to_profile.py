@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from ..cluster.site.schema import RESERVED_OPTIONS, Profile
 from ..cluster.site.secrets import is_secret, spells_secret
 from ..common.errors import Finding
-from .bash.state import Command, Record
+from .bash.state import Record, ShellCommand
 from .bash.text import Mark, Text
 from .command.launchers import Launch
 from .command.options import Option, last
@@ -125,7 +125,7 @@ _OURS = re.compile(
 _SETUP = re.compile(r"(module|ml|source|\.|ulimit|umask)( |$)|(conda|mamba|micromamba) (de)?activate|spack (load|env)")
 
 
-def is_setup(command: Command) -> bool:
+def is_setup(command: ShellCommand) -> bool:
     """Whether `command` only prepares the environment."""
     return bool(_SETUP.match(" ".join(map(str, command.words[:2]))))
 

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..data.order import Rows
-from .cpu_ops import speed_up
+from ..data.order import Indices
+from .cpu_ops import use_cpu_kernels
 from .packed_attention import Packing
-from .recompute import remade
+from .recompute import recompute
 
 # %% ../../nbs/models/bert.ipynb #be2c1be2
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert")
@@ -45,7 +45,9 @@ def _feed_forward(layer: Any, hidden: Tensor, residual: Tensor, packing: Packing
     wide, activation = layer.intermediate.dense(hidden), layer.intermediate.intermediate_act_fn
     active = activation(wide)
     # `forward` and not the module, whose hooks would show a sharded engine one more pass.
-    with remade(active, partial(activation.forward, wide.detach())) if packing.lean else nullcontext():
+    with (
+        recompute(active, partial(activation.forward, wide.detach())) if packing.recompute_activation else nullcontext()
+    ):
         output: Tensor = layer.output(active, residual)
     return output
 
@@ -63,12 +65,12 @@ def pre_norm_layer(layer: Any, hidden: Tensor, packing: Packing) -> Tensor:
     return _feed_forward(layer, layer.ln(hidden), hidden, packing)
 
 # %% ../../nbs/models/bert.ipynb #ccb06842
-def first_tokens(lengths: Rows) -> Rows:
+def first_tokens(lengths: Indices) -> Indices:
     """Where each sequence starts."""
     return np.cumsum(lengths, dtype=np.int64) - lengths
 
 
-def _positions(config: Any, input_ids: Tensor, lengths: Rows) -> Tensor:
+def _positions(config: Any, input_ids: Tensor, lengths: Indices) -> Tensor:
     starts = torch.from_numpy(np.repeat(first_tokens(lengths), lengths)).to(input_ids.device)
     if config.model_type not in _ROBERTAS:
         return torch.arange(len(input_ids), device=input_ids.device) - starts
@@ -78,7 +80,7 @@ def _positions(config: Any, input_ids: Tensor, lengths: Rows) -> Tensor:
     return positions
 
 
-def embed(body: Any, input_ids: Tensor, token_type_ids: Tensor | None, lengths: Rows) -> Tensor:
+def embed(body: Any, input_ids: Tensor, token_type_ids: Tensor | None, lengths: Indices) -> Tensor:
     """The embeddings of a model like `BertModel`, for sequences of `lengths` laid end to end."""
     types = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids
     places = _positions(body.config, input_ids, lengths)
@@ -93,16 +95,18 @@ def run_layers(
     body: Any,
     layer: Callable[[Any, State, Packing], State],
     state: State,
-    lengths: Rows,
-    read: Rows | None,
+    lengths: Indices,
+    read: Indices | None,
     *,
     device: torch.device,
     checkpointing: bool = False,
 ) -> State:
     """Apply `layer` with each of the encoder's modules in turn."""
     modules = body.encoder.layer
-    lean = device.type == "cpu" and not checkpointing
-    packings = [Packing(lengths, device, lean=lean)] * (len(modules) - 1) + [Packing(lengths, device, read, lean=lean)]
+    recompute_activation = device.type == "cpu" and not checkpointing
+    packings = [Packing(lengths, device, recompute_activation=recompute_activation)] * (len(modules) - 1) + [
+        Packing(lengths, device, read, recompute_activation=recompute_activation)
+    ]
     for module, packing in zip(modules, packings, strict=True):
         if checkpointing and torch.is_grad_enabled():
             state = checkpoint(layer, module, state, packing, use_reentrant=False)
@@ -115,8 +119,8 @@ def encode(
     body: Any,
     input_ids: Tensor,
     token_type_ids: Tensor | None,
-    lengths: Rows,
-    read: Rows | None = None,
+    lengths: Indices,
+    read: Indices | None = None,
     *,
     checkpointing: bool = False,
 ) -> Tensor:
@@ -134,11 +138,11 @@ class PackedClassifier(nn.Module):
     def __init__(self, stock: Any, *, checkpointing: bool = False) -> None:
         super().__init__()
         self.config, self.checkpointing, self._body = stock.config, checkpointing, stock.base_model_prefix
-        for name, child in speed_up(stock).named_children():
+        for name, child in use_cpu_kernels(stock).named_children():
             self.add_module(name, child)
         self.train(stock.training)
 
-    def forward(self, input_ids: Tensor, lengths: Rows, token_type_ids: Tensor | None = None) -> Tensor:
+    def forward(self, input_ids: Tensor, lengths: Indices, token_type_ids: Tensor | None = None) -> Tensor:
         """The logits of each sequence."""
         parts: dict[str, Any] = self._modules
         body = parts[self._body]

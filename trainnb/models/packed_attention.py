@@ -16,11 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.order import Rows
+from ..data.order import Indices
 from .cpu_ops import dropout
 
 # %% ../../nbs/models/packed_attention.ipynb #03e39350
-def _groups(lengths: Rows) -> list[Rows]:
+def _groups(lengths: Indices) -> list[Indices]:
     """Sequences, longest first, in groups whose shortest is over two thirds of the longest."""
     order, groups = np.argsort(-lengths, kind="stable"), []
     while len(order):
@@ -44,7 +44,7 @@ class _Gather(torch.autograd.Function):
 class _Padded:
     """Moves `(tokens, heads, size)` to and from one `(sequences, heads, length, size)` for each group."""
 
-    def __init__(self, lengths: Rows, groups: list[Rows], heads: int, device: torch.device) -> None:
+    def __init__(self, lengths: Indices, groups: list[Indices], heads: int, device: torch.device) -> None:
         sources, used, self.real = [], [], []
         for group in groups:
             ends = np.cumsum(lengths)[group, None, None]
@@ -107,8 +107,10 @@ def _attend_varlen(
 class Packing:
     """Sequences of these `lengths`, end to end. `read` lists the tokens that need an output, in rising order."""
 
-    def __init__(self, lengths: Rows, device: torch.device, read: Rows | None = None, *, lean: bool = False) -> None:
-        self.lean = lean
+    def __init__(
+        self, lengths: Indices, device: torch.device, read: Indices | None = None, *, recompute_activation: bool = False
+    ) -> None:
+        self.recompute_activation = recompute_activation
         """Whether layers remake their activation in the backward pass."""
         self._device = device
         self._keys = self._queries = np.asarray(lengths, dtype=np.int64)

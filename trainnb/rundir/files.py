@@ -83,8 +83,8 @@ class RunDir:
     def timing(self, rank: int) -> Path:
         return self.logs / f"timing-{rank}.json"
 
-    def examination(self, rank: int) -> Path:
-        return self.logs / f"examination-{rank}.json"
+    def selftest(self, rank: int) -> Path:
+        return self.logs / f"selftest-{rank}.json"
 
     def trace(self, rank: int) -> Path:
         return self.logs / f"trace-{rank}.json"

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .metrics import Follower
+from .metrics import LogTail
 
 # %% ../../nbs/rundir/history.ipynb #c80bf0d1
 Numbers = NDArray[np.float64]
@@ -54,7 +54,7 @@ class History:
         self._forget()
 
     def _forget(self) -> None:
-        self._follower, self._last_bytes = Follower(self.path), b""
+        self._tail, self._last_bytes = LogTail(self.path), b""
         self._table, self._size = np.empty((len(_COLUMNS), 1024)), 0
         self.scores: dict[str, dict[int, float]] = {}
         """Each validation score, by step. Counts, such as `examples`, are not scores."""
@@ -66,7 +66,7 @@ class History:
         return b""
 
     def _bytes_before(self) -> bytes:
-        return self._read(max(0, self._follower.position - 512), min(512, self._follower.position))
+        return self._read(max(0, self._tail.position - 512), min(512, self._tail.position))
 
     def _add(self, columns: Numbers, records: list[dict[str, Any]]) -> None:
         columns = columns[:, np.isfinite(columns[0]) & np.isfinite(columns[1:]).any(axis=0)]
@@ -84,11 +84,11 @@ class History:
         if self._bytes_before() != self._last_bytes:
             self._forget()
         with suppress(ValueError):  # From a damaged block on, lines are read one by one.
-            while len(block := self._read(self._follower.position, _BLOCK_BYTES)) > _BACKLOG_BYTES:
+            while len(block := self._read(self._tail.position, _BLOCK_BYTES)) > _BACKLOG_BYTES:
                 block = block[: block.rindex(b"\n") + 1]
                 self._add(*_parse_block(block))
-                self._follower.position += len(block)
-        records = self._follower.records()
+                self._tail.position += len(block)
+        records = self._tail.records()
         self._add(
             np.array([[_number(record.get(name)) for record in records] for name in _COLUMNS], np.float64), records
         )

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ORPHAN_GRACE_SECONDS', 'HEARTBEAT_TIMEOUT_SECONDS', 'START_UP_SECONDS', 'machine_id', 'process_lives', 'exclusive',
-           'join_as_worker', 'is_live', 'current_status']
+           'join_as_worker', 'is_live', 'live_status']
 
 # %% ../../nbs/rundir/lock.ipynb #864b5082
 import fcntl
@@ -135,7 +135,7 @@ def exclusive(run: RunDir) -> Iterator[None]:
                 raise TrainnbError(f"Workers of an earlier attempt are still live in {run.path}.", field="run_dir")
             stack.enter_context(_heartbeat(run))
         except OSError as error:
-            message = f"Cannot write to the run directory {run.path}: {error.strerror}. Mend that, or set run_dir."
+            message = f"Cannot write to the run directory {run.path}: {error.strerror}. Fix that, or set run_dir."
             raise TrainnbError(message, field="run_dir") from None
         yield
 
@@ -152,7 +152,7 @@ def is_live(run: RunDir) -> bool:
     return _beating(run) or _is_locked(run.control / "workers.lock")
 
 
-def current_status(run: RunDir) -> dict[str, Any]:
+def live_status(run: RunDir) -> dict[str, Any]:
     """`status.json`, corrected for a run whose processes are gone."""
     if run.read_status()["state"] != "running" or is_live(run):
         return run.read_status()

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from ..data.order import Rows, micro_batches
-from ..tasks.base import Examples, Record
-from .batches import Pass, Phase, make_pass, prefetch
+from ..data.order import Indices, micro_batches
+from ..tasks.base import Record, Split
+from .batches import MicroBatch, Phase, make_micro_batch, prefetch
 from .engines.base import Engine
-from .runtime.distributed import Team
+from .runtime.distributed import DistContext
 
 # %% ../../nbs/training/evaluation.ipynb #0a7211d2
 @dataclass(frozen=True)
@@ -28,34 +28,34 @@ class Evaluation:
     scores: dict[str, Any] | None
     """None for a split without labels."""
     records: list[Record]
-    """One for each row, on the leader only."""
+    """One for each row, on the main worker only."""
 
 
-class _Share(Dataset[Pass]):
-    def __init__(self, examples: Examples, parts: list[Rows]) -> None:
+class _Share(Dataset[MicroBatch]):
+    def __init__(self, examples: Split, parts: list[Indices]) -> None:
         self.examples, self.parts = examples, parts
 
-    def __getitem__(self, index: int) -> Pass:
-        return make_pass(self.examples, self.parts[index], None, stand_in=np.arange(1))
+    def __getitem__(self, index: int) -> MicroBatch:
+        return make_micro_batch(self.examples, self.parts[index], None, stand_in=np.arange(1))
 
 
-def evaluate(phase: Phase, split: str, engine: Engine, team: Team, between: Callable[[], None]) -> Evaluation:
-    """Predict every row of `split`, and score it if it has labels. All workers call `between` before each pass."""
+def evaluate(phase: Phase, split: str, engine: Engine, dist: DistContext, between: Callable[[], None]) -> Evaluation:
+    """Predict every row of `split`, and score it if it has labels. Workers call `between` before each micro-batch."""
     task, examples = phase.task, phase.task.splits[split]
     rows = np.arange(len(examples))
     parts = micro_batches(
-        rows, examples.lengths(rows), rank=team.rank, workers=team.size, limit=phase.job.eval_batch_size
+        rows, examples.lengths(rows), rank=dist.rank, workers=dist.world_size, limit=phase.job.eval_batch_size
     )
-    keep_going = team.any if engine.zero_stage == 3 else bool
+    any_unfinished = dist.any if engine.zero_stage == 3 else bool
     mine: dict[int, Record] = {}
-    engine.passes.eval()
+    engine.module.eval()
     with torch.no_grad():
         for item in prefetch(_Share(examples, parts), range(len(parts)), phase.job.loader_workers):
             between()
-            records = engine.forward(task.predict, item.batch.inputs, keep_going)
+            records = engine.forward(task.predict, item.batch.inputs, any_unfinished)
             mine.update(zip(item.rows.tolist(), records[: len(item.rows)], strict=True))
-    engine.passes.train()
-    found = {row: record for part in team.gather(mine) for row, record in part.items()}
+    engine.module.train()
+    found = {row: record for part in dist.gather(mine) for row, record in part.items()}
     records = [found[row] for row in sorted(found)]
-    scores = {"examples": len(records), **task.score(split, records)} if team.leads and examples.labelled else None
-    return Evaluation(team.share(scores), records)
+    scores = {"examples": len(records), **task.score(split, records)} if dist.is_main and examples.labelled else None
+    return Evaluation(dist.broadcast(scores), records)

@@ -14,16 +14,16 @@ from ..config.files import FORMAT_VERSION
 from ..rundir.checkpoints import Checkpoint, by_score, list_checkpoints, partial_folder, remove
 from ..rundir.files import MODEL_NOTE, RunDir, read_json, to_json, write_json
 from ..rundir.metrics import scalars
-from .checkpoint.files import Stored, write_state
+from .checkpoint.files import SafetensorsReader, write_state
 from .checkpoint.manager import writing
 from .evaluation import Evaluation
-from .trainer import Loop
+from .trainer import Trainer
 
 # %% ../../nbs/training/results.ipynb #b7600f00
-def _best(run: RunDir, loop: Loop) -> Checkpoint | None:
+def _best(run: RunDir, trainer: Trainer) -> Checkpoint | None:
     """The best checkpoint that is undamaged; None if the present weights are the ones to keep."""
-    for checkpoint in by_score(list_checkpoints(run.checkpoints), loop.job):
-        if checkpoint.step == loop.progress.step:
+    for checkpoint in by_score(list_checkpoints(run.checkpoints), trainer.job):
+        if checkpoint.step == trainer.state.step:
             return None
         if not (damage := checkpoint.damage("model")):
             return checkpoint
@@ -31,38 +31,38 @@ def _best(run: RunDir, loop: Loop) -> Checkpoint | None:
     return None
 
 
-def _load_best(run: RunDir, loop: Loop) -> int:
+def _load_best(run: RunDir, trainer: Trainer) -> int:
     """Put the best weights into the engine, and give their step."""
-    best = loop.team.share(_best(run, loop) if loop.team.leads else None)
+    best = trainer.dist.broadcast(_best(run, trainer) if trainer.dist.is_main else None)
     if best is None:
-        return loop.progress.step
-    stored = Stored(best.files("model"))
-    for name, shape in loop.engine.shapes.items():
-        loop.engine.write(name, stored(name, shape))
-        loop.recorder.tick()
-    loop.validation = None
+        return trainer.state.step
+    stored = SafetensorsReader(best.files("model"))
+    for name, shape in trainer.engine.shapes.items():
+        trainer.engine.set_full_tensor(name, stored(name, shape))
+        trainer.logger.heartbeat()
+    trainer.validation = None
     return best.step
 
 
-def _export(run: RunDir, loop: Loop) -> None:
+def _export(run: RunDir, trainer: Trainer) -> None:
     partial = partial_folder(run.path, run.model.name)
-    if loop.team.leads:
+    if trainer.dist.is_main:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
-        loop.phase.task.export(partial)
-        write_json(partial / MODEL_NOTE, {"format_version": FORMAT_VERSION, "task": loop.job.task.kind})
-    loop.team.wait()
-    for file in write_state(loop.engine, partial, loop.team, moments=False, tick=loop.recorder.tick):
+        trainer.phase.task.export(partial)
+        write_json(partial / MODEL_NOTE, {"format_version": FORMAT_VERSION, "task": trainer.job.task.kind})
+    trainer.dist.barrier()
+    for file in write_state(trainer.engine, partial, trainer.dist, moments=False, heartbeat=trainer.logger.heartbeat):
         flush_to_disk(partial / file)
-    loop.team.wait()
-    if loop.team.leads:
+    trainer.dist.barrier()
+    if trainer.dist.is_main:
         if run.model.exists():
             remove(run.model)
         partial.rename(run.model)
 
 # %% ../../nbs/training/results.ipynb #1abc3ff1
-def _write_predictions(run: RunDir, loop: Loop, results: dict[str, Evaluation]) -> None:
-    task, trackers = loop.phase.task, loop.recorder.trackers
+def _write_predictions(run: RunDir, trainer: Trainer, results: dict[str, Evaluation]) -> None:
+    task, trackers = trainer.phase.task, trainer.logger.trackers
     for (
         stale
     ) in run.written_predictions():  # Of this run, before it was lengthened. Some have its score in their names.
@@ -76,48 +76,48 @@ def _write_predictions(run: RunDir, loop: Loop, results: dict[str, Evaluation]) 
         for name, text in task.reports(split, result.records).items():
             write_atomically(run.path / name, text)
         if trackers and result.scores and split != "validation":
-            trackers.log({"step": loop.progress.step, split: scalars(result.scores)})
+            trackers.log({"step": trainer.state.step, split: scalars(result.scores)})
 
 
-def _summary(run: RunDir, loop: Loop, results: dict[str, Evaluation], step: int) -> dict[str, Any]:
-    progress, scores = loop.progress, {split: result.scores for split, result in results.items() if result.scores}
+def _summary(run: RunDir, trainer: Trainer, results: dict[str, Evaluation], step: int) -> dict[str, Any]:
+    state, scores = trainer.state, {split: result.scores for split, result in results.items() if result.scores}
     return {
-        "steps": progress.step,
-        "world_size": loop.team.size,
-        "zero_stage": loop.engine.zero_stage,
-        "device": loop.engine.device.kind,
-        "samples_per_second": progress.timed_samples / progress.timed_seconds if progress.timed_seconds else None,
-        "tokens_per_second": progress.timed_tokens / progress.timed_seconds if progress.timed_seconds else None,
+        "steps": state.step,
+        "world_size": trainer.dist.world_size,
+        "zero_stage": trainer.engine.zero_stage,
+        "device": trainer.engine.device.kind,
+        "samples_per_second": state.timed_samples / state.timed_seconds if state.timed_seconds else None,
+        "tokens_per_second": state.timed_tokens / state.timed_seconds if state.timed_seconds else None,
         "model_step": step,
-        "stopped_early": progress.step < loop.phases[-1].end,
-        "overflows": progress.overflows,
-        "eval_before": progress.scores_before,
+        "stopped_early": state.step < trainer.phases[-1].end,
+        "overflows": state.overflows,
+        "eval_before": state.scores_before,
         "eval": scores.pop("validation", None),
         "splits": scores,
         "dropped": read_json(run.data).get("dropped", {}),
     }
 
 
-def finish(run: RunDir, loop: Loop) -> None:
+def finish(run: RunDir, trainer: Trainer) -> None:
     """Score, predict and export. Every worker calls it once training has ended."""
-    loop.saver.settle()
-    step, results = _load_best(run, loop), {}
-    if loop.progress.step < loop.phases[-1].end:
-        patience, monitor = loop.job.checkpoints.patience, loop.job.checkpoints.monitor
-        loop.recorder.note(
-            f"Stopping early at update {loop.progress.step}: {patience} evaluations without a better {monitor}."
+    trainer.checkpoints.wait()
+    step, results = _load_best(run, trainer), {}
+    if trainer.state.step < trainer.phases[-1].end:
+        patience, monitor = trainer.job.checkpoints.patience, trainer.job.checkpoints.monitor
+        trainer.logger.note(
+            f"Stopping early at update {trainer.state.step}: {patience} evaluations without a better {monitor}."
         )
-    for split in loop.phase.task.splits if loop.job.final_evaluation else ():
+    for split in trainer.phase.task.splits if trainer.job.final_evaluation else ():
         if split != "train":
-            results[split] = split == "validation" and loop.validation or loop.evaluate(split, step)
-    if loop.progress.step == 0 and (validation := results.get("validation")) and validation.scores:
-        loop.recorder.log({"step": 0, "eval": scalars(validation.scores)})
-    loop.recorder.tick(activity="writing results")
-    timing = loop.timer.report()
+            results[split] = split == "validation" and trainer.validation or trainer.evaluate(split, step)
+    if trainer.state.step == 0 and (validation := results.get("validation")) and validation.scores:
+        trainer.logger.log({"step": 0, "eval": scalars(validation.scores)})
+    trainer.logger.heartbeat(activity="writing results")
+    timing = trainer.timer.report()
     with writing("the results", run.path):
-        _export(run, loop)
-        if loop.team.leads:
-            _write_predictions(run, loop, results)
-            if loop.recorder.dllogger:
-                loop.recorder.dllogger.finish(loop.progress.timed_samples, loop.progress.timed_seconds)
-            write_json(run.summary, _summary(run, loop, results, step) | timing)
+        _export(run, trainer)
+        if trainer.dist.is_main:
+            _write_predictions(run, trainer, results)
+            if trainer.logger.dllogger:
+                trainer.logger.dllogger.finish(trainer.state.timed_samples, trainer.state.timed_seconds)
+            write_json(run.summary, _summary(run, trainer, results, step) | timing)

@@ -50,14 +50,14 @@ def main(folder: str) -> None:
         join_as_worker(run)
         former = _log_to(run.rank_log(number))
         print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} rank {number} is process {os.getpid()} on {socket.gethostname()}")
-        if read_json(run.attempt).get("examine"):  # For `trainnb doctor`.
-            from trainnb.training.selftest import examine
+        if read_json(run.attempt).get("selftest"):  # For `trainnb doctor`.
+            from trainnb.training.selftest import run_selftest
 
-            examine(run, rank)
+            run_selftest(run, rank)
         else:
-            from trainnb.training.setup import run_attempt
+            from trainnb.training.setup import run_training
 
-            run_attempt(run, watchdog, rank=number, workers=rank.world_size, local_rank=rank.local_rank)
+            run_training(run, watchdog, rank=number, workers=rank.world_size, local_rank=rank.local_rank)
     except BaseException as error:
         code, message = 1, describe_error(error)
         with suppress(OSError):

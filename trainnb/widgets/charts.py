@@ -13,7 +13,7 @@ from html import escape
 
 import numpy as np
 
-from ..config.display import spell
+from ..config.display import format_value
 from ..rundir.history import Curve, Numbers
 
 # %% ../../nbs/widgets/charts.ipynb #27646ac5
@@ -42,7 +42,7 @@ def _label(value: float) -> str:
     for size, suffix in ((1e6, "M"), (1e3, "k")):
         if size <= abs(value) < 1e3 * size and (size > 1e3 or abs(value) >= 1e4):
             return f"{value / size:.5g}{suffix}"
-    return spell(float(f"{value:.5g}")) if abs(value) < 1e9 else f"{value:.2g}"
+    return format_value(float(f"{value:.5g}")) if abs(value) < 1e9 else f"{value:.2g}"
 
 # %% ../../nbs/widgets/charts.ipynb #3c3bd78e
 COLOURS = ("#2f8fdd", "#f08a24", "#35a852", "#e0524d", "#a279d6", "#b5835a", "#e377c2", "#17b3c4")

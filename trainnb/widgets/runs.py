@@ -18,7 +18,7 @@ from ..api.comparison import compare
 from ..api.run import Run
 from ..common.errors import TrainnbError, suggest
 from ..common.html import findings_html, plain
-from ..config.display import spell
+from ..config.display import format_value
 from ..rundir.files import RunDir
 from ..rundir.history import Curve, History
 from .charts import COLOURS, chart, side_by_side
@@ -41,7 +41,7 @@ def find_runs(folder: Path, depth: int = 3) -> Iterator[Path]:
 def _cell(column: str, value: Any) -> str:
     if isinstance(value, float) and column.startswith(("eval.", "samples/s")):
         return f"{value:.4f}" if column.startswith("eval.") else f"{value:,.1f}"
-    text = "" if value is None else spell(value)
+    text = "" if value is None else format_value(value)
     short = text if len(text) <= 36 or column == "run" else f"...{text[-33:]}"
     return f'<span title="{escape(text)}">{escape(short)}</span>'
 

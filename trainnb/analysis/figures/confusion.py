@@ -16,7 +16,7 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
 
-from .curves import Picture, notice
+from .curves import NotebookFigure, notice
 
 # %% ../../../nbs/analysis/figures/confusion.ipynb #6c410597
 @cache
@@ -66,7 +66,7 @@ def plot_confusion(confusion: Mapping[str, Any] | None) -> Figure:
     shares = cells / np.maximum(1, totals[shown, None])
 
     side = max(4.0, 2.2 + 0.34 * len(shown))
-    figure = Picture(figsize=(side + 0.9, side), layout="compressed")
+    figure = NotebookFigure(figsize=(side + 0.9, side), layout="compressed")
     axes = figure.add_subplot()
     image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     figure.colorbar(image, label="share of the true class", shrink=0.6)

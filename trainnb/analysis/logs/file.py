@@ -18,8 +18,8 @@ from .formats.deepspeed import DeepSpeed
 from .formats.huggingface import TrainerConsole, TrainerState
 from .formats.megatron import Megatron
 from .formats.metrics import Lightning, Metrics, is_step_table
-from .formats.nvidia import DLLogger, MLPerf
-from .reader import DAMAGE, Reader, Reading
+from .formats.nvidia import DLLoggerReader, MLPerf
+from .reader import DAMAGE, ParsedLog, Reader
 from .rows import Column, Facts
 from .scan import Block, read_blocks
 from ...common.errors import TrainnbError
@@ -47,8 +47,8 @@ class Log:
         return pd.DataFrame(self.columns).astype({"step": int, "updates": int, "line": int})
 
 # %% ../../../nbs/analysis/logs/file.ipynb #10bd8270
-def _read_console(blocks: Iterable[Block], log_every: int | None) -> tuple[Reading, Failure | None]:
-    readers: list[Reader] = [Megatron(), Metrics(), MLPerf(), DLLogger(), TrainerConsole(log_every), DeepSpeed()]
+def _read_console(blocks: Iterable[Block], log_every: int | None) -> tuple[ParsedLog, Failure | None]:
+    readers: list[Reader] = [Megatron(), Metrics(), MLPerf(), DLLoggerReader(), TrainerConsole(log_every), DeepSpeed()]
     diagnosis = Diagnosis()
     for block in blocks:
         since = 0
@@ -71,7 +71,7 @@ def _read_console(blocks: Iterable[Block], log_every: int | None) -> tuple[Readi
     return best, diagnosis.failure(last_line)
 
 
-def _read_trainer_state(path: Path, blocks: Iterable[Block]) -> Reading:
+def _read_trainer_state(path: Path, blocks: Iterable[Block]) -> ParsedLog:
     reading = TrainerState()
     try:
         reading.read_document(b"".join(block.data for block in blocks))
@@ -82,7 +82,7 @@ def _read_trainer_state(path: Path, blocks: Iterable[Block]) -> Reading:
     return reading
 
 # %% ../../../nbs/analysis/logs/file.ipynb #a966b239
-def _notes(reading: Reading) -> Iterable[str]:
+def _notes(reading: ParsedLog) -> Iterable[str]:
     """What was passed over."""
     if reading.damaged:
         yield f"{reading.damaged:,} incomplete or damaged line(s) were skipped, from line {reading.first_damaged}."
@@ -98,7 +98,7 @@ def read_file(path: Path, *, log_every: int | None = None) -> Log:
     blocks = read_blocks(path, notes)
     opening = next(blocks, Block(b""))
     head, failure = opening.data[:65536], None
-    reading: Reading
+    reading: ParsedLog
     if head.lstrip().startswith(b"{") and b'"log_history"' in head:
         reading = _read_trainer_state(path, chain([opening], blocks))
     else:

@@ -13,13 +13,13 @@ from pathlib import Path
 
 from .diagnosis import TRAINNB_LAUNCH, Diagnosis, Failure, Kind, kind_of
 from .file import Log, read_file
-from .rows import Facts, Rows, count
+from .rows import Facts, LogRows, count
 from .scan import Block, read_blocks
 from ...cluster.site.snapshot import Snapshot
 from ...common.errors import TrainnbError
 from ...rundir.files import RunDir, read_json
-from ...rundir.lock import current_status
-from ...rundir.metrics import Follower
+from ...rundir.lock import live_status
+from ...rundir.metrics import LogTail
 from ...rundir.timings import oom_kills, read_usage
 
 # %% ../../../nbs/analysis/logs/run_dir.ipynb #8b65cde0
@@ -62,7 +62,7 @@ def _from_scheduler(run: RunDir) -> Failure | None:
 
 def run_failure(run: RunDir) -> Failure | None:
     """Why a run failed; None if it has not."""
-    status = current_status(run)
+    status = live_status(run)
     if status["state"] != "failed":
         return None
     error, reason, logs = str(status["error"] or "No error was recorded."), status.get("reason"), _recent_logs(run)
@@ -96,11 +96,11 @@ def is_run(path: Path) -> bool:
 def read_run(path: Path) -> Log:
     """A run's metrics, with its layout, its length and its failure."""
     run = RunDir(path).require()
-    log = read_file(run.metrics) if run.metrics.exists() else Log(path, None, Rows().columns(), Facts(), None)
+    log = read_file(run.metrics) if run.metrics.exists() else Log(path, None, LogRows().columns(), Facts(), None)
     status = run.read_status()
     facts = replace(
         log.facts,
-        relaunched=[attempt["step"] + 1 for attempt in Follower(run.environment).records() if attempt["step"]],
+        relaunched=[attempt["step"] + 1 for attempt in LogTail(run.environment).records() if attempt["step"]],
         total_steps=count(status["step"] if status["state"] == "finished" else status.get("total_steps")),
         devices=count(read_json(run.attempt).get("workers") or read_json(run.summary).get("world_size")),
     )

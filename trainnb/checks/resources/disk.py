@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .estimate import Need
+from .estimate import MemoryEstimate
 from ...common.errors import Finding
 from ...common.formatting import size
 from ...config.job import Job
@@ -32,7 +32,7 @@ class Storage:
         return f"{size(self.checkpoint)} each, and up to {size(self.most)} with all that is kept"
 
 
-def storage_of(job: Job, need: Need) -> Storage:
+def storage_of(job: Job, need: MemoryEstimate) -> Storage:
     """What the checkpoints of `job` will take."""
     weights, keep = 4 * need.parameters, job.checkpoints
     whole = weights + 8 * need.trained

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from .capacity import Capacity, capacity_of
-from .estimate import Need, estimate
+from .estimate import MemoryEstimate, estimate
 from ...common.errors import Finding
 from ...common.formatting import size
 from ...config.changes import change, phases
@@ -33,7 +33,7 @@ Config = Mapping[str, Any] | None
 class Forecast:
     """What the job's hungriest phase needs, and what there is."""
 
-    need: Need
+    need: MemoryEstimate
     processes: int
     capacity: Capacity
 
@@ -89,7 +89,7 @@ _HEADROOM = 0.9
 
 
 def _with_batches(job: Job, micro: int) -> Job:
-    """Every phase with at most `micro` examples in a pass, of training and of evaluation."""
+    """Every phase with at most `micro` examples in a micro-batch, of training and of evaluation."""
     own = ("micro_batch_size", "eval_batch_size")
     later = tuple({name: value for name, value in phase.items() if name not in own} for phase in job.later_phases)
     values = {"micro_batch_size": micro, "eval_batch_size": min(job.eval_batch_size, micro), "later_phases": later}

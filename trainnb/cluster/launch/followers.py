@@ -18,7 +18,7 @@ from ..site.files import site_of
 from ...common.errors import TrainnbError
 from ...config.job import Job
 from ...rundir.files import RunDir, read_json
-from ...rundir.lock import current_status, is_live
+from ...rundir.lock import is_live, live_status
 
 # %% ../../../nbs/cluster/launch/followers.ipynb #4a525022
 def is_follower(job: Job) -> bool:
@@ -63,7 +63,7 @@ def join(job: Job, run: RunDir, *, finished: Callable[[], bool]) -> dict[str, An
             if code and not run.errors():  # Node 0 cannot see this process, and may be waiting for it.
                 message = f"It ended with exit code {code}; see {run.launcher_log}."
                 run.record_error(command.rank or 0, message, expected=False)
-        while (status := current_status(run))["state"] == "running":
+        while (status := live_status(run))["state"] == "running":
             time.sleep(0.2)
         return status
     finally:

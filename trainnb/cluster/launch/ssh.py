@@ -48,7 +48,7 @@ def run_on_hosts(hosts: Sequence[str], site: Profile, script: str) -> str:
     with ThreadPoolExecutor(64) as pool:
         answers = dict(zip(hosts, pool.map(ask, hosts), strict=True))
     if failed := "".join(f"  {host}: {cause}\n" for host, (_, cause) in answers.items() if cause):
-        advice = "Each host must answer `ssh HOST true` without a question. Mend that, or take it out of the hostfile."
+        advice = "Each host must answer `ssh HOST true` without a question. Fix that, or take it out of the hostfile."
         raise TrainnbError(f"Cannot reach every host:\n{failed}{advice}", field="cluster")
     return "".join(output for output, _ in answers.values())
 

@@ -100,10 +100,10 @@ def current_status(run: RunDir) -> dict[str, Any]:
     submission = Submission(run)
     job_id, job = submission.job_id, submission.state()
     if job is None:
-        return lock.current_status(run)
+        return lock.live_status(run)
     status = {**run.read_status(), "job_id": submission.job_id}
     if job.state == "UNKNOWN":
-        return {**status, **lock.current_status(run), "warning": f"Slurm could not be asked: {job.reason}"}
+        return {**status, **lock.live_status(run), "warning": f"Slurm could not be asked: {job.reason}"}
     if job.waiting or submission.job_id != job_id:
         return {**status, "state": "queued", "reason": job.reason or None, "error": None}
     if not job.ended:

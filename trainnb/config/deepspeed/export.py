@@ -93,7 +93,7 @@ def deepspeed_config(job: Job, plan: Plan, width: int | None) -> dict[str, Any] 
     """Exactly what the engine gets, or None for plain torch."""
     if job.zero_stage == "off":
         return None
-    # The loop marks the end of each update itself; DeepSpeed must only be ready for the most passes that any phase has.
+    # The trainer marks the end of each update itself; DeepSpeed must only be ready for the busiest phase.
     busiest = max(plan.each_phase, key=lambda phase: phase.accumulation_steps)
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": busiest.micro_batch_size,

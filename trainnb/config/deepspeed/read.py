@@ -21,24 +21,26 @@ _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_a
 
 def _batch(keys: Keys, workers: int | None) -> None:
     given = [keys.take(key) for key in _BATCH_KEYS]
-    total, micro, passes = (
+    total, micro, accumulation = (
         keys.checked(key, field, value)
         for key, field, value in zip(_BATCH_KEYS, ("global_batch_size", *["micro_batch_size"] * 2), given, strict=True)
     )
-    share = (micro or 1) * (passes or 1)
-    if total and (total % (share * (workers or 1)) or (micro and passes and workers and total != share * workers)):
-        factors = [f"{key}={value}" for key, value in zip(_BATCH_KEYS[1:], (micro, passes), strict=True) if value]
+    share = (micro or 1) * (accumulation or 1)
+    if total and (
+        total % (share * (workers or 1)) or (micro and accumulation and workers and total != share * workers)
+    ):
+        factors = [f"{key}={value}" for key, value in zip(_BATCH_KEYS[1:], (micro, accumulation), strict=True) if value]
         product = " x ".join([*factors, f"{workers or 'any number of'} workers"])
         keys.report("error", _BATCH_KEYS[0], f"train_batch_size={total} cannot be made of {product}. Correct one.")
-    elif total and passes and not micro:
-        micro = total // passes // (workers or 1)
+    elif total and accumulation and not micro:
+        micro = total // accumulation // (workers or 1)
     elif micro and "auto" not in given[2:] and not total:
         total = share * (workers or 1)
         if workers is None:
             message = f"There is no train_batch_size: it is {share} for each worker, and is set for one worker."
             keys.report("note", _BATCH_KEYS[0], message)
-    elif passes and passes > 1 and not total:
-        message = f"gradient_accumulation_steps={passes} is not kept: it follows from the job's two batch sizes."
+    elif accumulation and accumulation > 1 and not total:
+        message = f"gradient_accumulation_steps={accumulation} is not kept: it follows from the job's two batch sizes."
         keys.report("warning", _BATCH_KEYS[2], message)
     keys.changes |= {field: size for field, size in [("global_batch_size", total), ("micro_batch_size", micro)] if size}
 
@@ -143,7 +145,9 @@ def _rates(keys: Keys, decay: str) -> None:
                 keys.changes[field] = ratio * (rate or 0)
             elif ratio not in (None, default):
                 keys.report(
-                    "warning", key, f"{key}={ratio} is a share of a rate that the file leaves open. Set {field}."
+                    "warning",
+                    key,
+                    f"{key}={ratio} is a share of a learning rate that the file leaves open. Set {field}.",
                 )
         return
     start = keys.move("scheduler.params.warmup_min_lr", "schedule.start_rate", 0.0)

@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from ...common.errors import TrainnbError
 from .decode import SAMPLE_RATE, BadClip, Waveform, decode, resample
 from ..cache import cached
-from ..order import Rows
+from ..order import Indices
 
 # %% ../../../nbs/data/audio/clips.ipynb #30790497
 class Entry(NamedTuple):
@@ -119,7 +119,7 @@ class Clips:
     """Some rows of an index, with what a scan found out about them."""
 
     table: pa.Table
-    rows: Rows
+    rows: Indices
     seconds: NDArray[np.float64]
     digests: NDArray[np.uint64]
     """Of each clip's audio; 0 where it was not read."""
@@ -127,7 +127,7 @@ class Clips:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def take(self, rows: Rows | Sequence[int]) -> Self:
+    def take(self, rows: Indices | Sequence[int]) -> Self:
         """These rows only."""
         at = np.asarray(rows, dtype=np.int64)
         return replace(self, rows=self.rows[at], seconds=self.seconds[at], digests=self.digests[at])

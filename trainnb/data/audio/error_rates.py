@@ -22,16 +22,15 @@ def _tidy(text: str) -> str:
 def error_rates(references: Sequence[str | None], hypotheses: Sequence[str]) -> dict[str, Any]:
     """`wer` and `cer` as fractions, with the edits behind each. A row whose reference is None is not scored."""
     jiwer = require("jiwer", "speech")
-    pairs = [
-        (_tidy(said), _tidy(heard)) for said, heard in zip(references, hypotheses, strict=True) if said is not None
-    ]
-    said, heard = [pair[0] for pair in pairs] or [""], [pair[1] for pair in pairs] or [""]
+    rows = zip(references, hypotheses, strict=True)
+    pairs = [(_tidy(reference), _tidy(hypothesis)) for reference, hypothesis in rows if reference is not None]
+    sides = [pair[0] for pair in pairs] or [""], [pair[1] for pair in pairs] or [""]
     scores: dict[str, Any] = {}
     for rate, unit, prefix, align in (
         ("wer", "words", "", jiwer.process_words),
         ("cer", "characters", "character_", jiwer.process_characters),
     ):
-        found = align(said, heard)
+        found = align(*sides)
         edits = {kind: int(getattr(found, kind)) for kind in ("substitutions", "deletions", "insertions")}
         length = found.hits + found.substitutions + found.deletions
         scores |= {rate: sum(edits.values()) / max(length, 1), unit: length}

@@ -16,7 +16,7 @@ import numpy as np
 
 from ...common.errors import require
 from ...common.html import plain
-from .corpus import Corpus
+from .corpus import AudioCorpus
 from .decode import SAMPLE_RATE, Waveform
 
 # %% ../../../nbs/data/audio/preview.ipynb #16d3cf0d
@@ -31,7 +31,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return plain("<table>" + "".join(f"<tr>{''.join(line)}</tr>" for line in lines) + "</table>")
 
 
-def preview_clips(corpus: Corpus, target: Callable[[str], str] | None = None) -> Any:
+def preview_clips(corpus: AudioCorpus, target: Callable[[str], str] | None = None) -> Any:
     """HTML for a notebook. `target` turns a transcript into what the model is trained to write."""
     from IPython.display import HTML
 

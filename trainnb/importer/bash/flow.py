@@ -21,7 +21,7 @@ from .builtins import calculation
 from .conditions import Status, either, fits, negate
 from .expansion import expand, expand_fields, expand_pattern
 from .redirections import redirect
-from .state import Command, State, Variable
+from .state import ShellCommand, State, Variable
 from .syntax import Script
 from .text import Mark, Text, derived, hole, join, literal
 
@@ -73,7 +73,7 @@ class Walk(ABC):
 
     state: State
     depth: int = 0
-    commands: list[Command] = field(default_factory=list)
+    commands: list[ShellCommand] = field(default_factory=list)
     functions: dict[str, tuple[Script, Node]] = field(default_factory=dict)
     script: Script = field(init=False)
     uncertain: bool = False

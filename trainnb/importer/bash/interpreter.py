@@ -20,7 +20,7 @@ from .conditions import Status, holds
 from .expansion import expand_fields
 from .flow import JUMPS, Jump, Walk, nonzero, statement, until
 from .redirections import redirect
-from .state import Command, State, Variable
+from .state import ShellCommand, State, Variable
 from .syntax import ASSIGNMENT, Script, ScriptError, parse
 from .text import Mark, Text, join
 
@@ -93,7 +93,7 @@ def _call(shell: _Shell, words: list[Text], stdin: Text | None, at: Mark) -> Sta
     else:
         state.record.fresh -= {name for name in state.record.fresh if state.variables.get(name, Variable({})).exported}
         snapshot = dict(state.variables), dict(state.written)
-        shell.commands.append(Command(tuple(words), at, *snapshot, stdin, "pipefail" in state.options))
+        shell.commands.append(ShellCommand(tuple(words), at, *snapshot, stdin, "pipefail" in state.options))
     return None if name in _QUESTIONS or (shell.asking and name not in BUILTINS) else True
 
 
@@ -122,7 +122,7 @@ def _include(shell: _Shell, source: Text) -> Status:
     return _enter(shell, script, script.root, source.place)
 
 
-def evaluate(source: Text, state: State, depth: int = 0) -> list[Command]:
+def evaluate(source: Text, state: State, depth: int = 0) -> list[ShellCommand]:
     """The commands that `source` would run, starting from `state`, which is changed."""
     shell = _Shell(state, depth)
     with until(*JUMPS):

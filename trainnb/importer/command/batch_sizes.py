@@ -10,7 +10,7 @@ import math
 from typing import Any
 
 from ...common.errors import Finding
-from ...config.flags import Rank
+from ...config.flags import Precedence
 from ...config.rules import batch_covers_workers
 from .workers import Workers
 from ..flags.values import Given, Settings
@@ -47,29 +47,33 @@ def _batch(settings: Settings, replicas: int | None) -> tuple[int | None, int | 
     """The global batch, the micro-batch and the accumulation steps."""
     total, micro = settings.count("global_batch_size"), settings.count("micro_batch_size")
     whole, share, given = (settings.get(path) for path in ("global_batch_size", "_worker_batch", "_accumulation"))
-    passes = settings.count("_accumulation") if given else None if whole else 1
-    if share and (size := settings.count("_worker_batch")) and passes and not micro:
-        if size % passes:
+    accumulation = settings.count("_accumulation") if given else None if whole else 1
+    if share and (size := settings.count("_worker_batch")) and accumulation and not micro:
+        if size % accumulation:
             _mismatch(settings, share, None, "_accumulation")
-        micro = size // passes or None
+        micro = size // accumulation or None
     if whole and total:
-        product = (micro or 1) * (passes or 1) * (replicas or 1)
-        if total % product or (micro and passes and replicas and total != product):
+        product = (micro or 1) * (accumulation or 1) * (replicas or 1)
+        if total % product or (micro and accumulation and replicas and total != product):
             _mismatch(settings, whole, replicas, "micro_batch_size", "_accumulation")
         elif replicas and micro:
-            passes = total // micro // replicas
-        elif replicas and (passes or not given) and not settings.get("micro_batch_size"):
-            micro, passes = total // (passes or 1) // replicas, passes or 1
-    elif not whole and micro and passes and replicas:
-        total = micro * passes * replicas
-    return total, micro, passes
+            accumulation = total // micro // replicas
+        elif replicas and (accumulation or not given) and not settings.get("micro_batch_size"):
+            micro, accumulation = total // (accumulation or 1) // replicas, accumulation or 1
+    elif not whole and micro and accumulation and replicas:
+        total = micro * accumulation * replicas
+    return total, micro, accumulation
 
 # %% ../../../nbs/importer/command/batch_sizes.ipynb #9b19bbc8
 def plan_of(settings: Settings, workers: Workers) -> dict[str, Any]:
     """The plan, with the keys of `trainnb check`'s. Lengths given in examples become updates in `settings`."""
-    if (share := settings.get("_worker_batch")) and share.rank == Rank.DEFAULT and settings.get("_deepspeed_config"):
+    if (
+        (share := settings.get("_worker_batch"))
+        and share.precedence == Precedence.DEFAULT
+        and settings.get("_deepspeed_config")
+    ):
         del settings.given["_worker_batch"]
-    total, micro, passes = _batch(settings, _replicas(settings, workers))
+    total, micro, accumulation = _batch(settings, _replicas(settings, workers))
     if (
         total
         and workers.nodes
@@ -84,7 +88,7 @@ def plan_of(settings: Settings, workers: Workers) -> dict[str, Any]:
     for source, path, divisor in [
         ("_train_samples", "max_steps", steady),
         ("_warmup_samples", "schedule.warmup_steps", steady),
-        ("_eval_passes", "eval_every", passes),
+        ("_eval_passes", "eval_every", accumulation),
     ]:
         if (given := settings.get(source)) and (count := settings.count(source)) and divisor:
             settings.derive(path, max(count // divisor, 1), given)
@@ -96,7 +100,7 @@ def plan_of(settings: Settings, workers: Workers) -> dict[str, Any]:
         "processes": workers.processes,
         "global_batch_size": total,
         "micro_batch_size": micro,
-        "accumulation_steps": passes,
+        "accumulation_steps": accumulation,
         "zero_stage": settings.value("zero_stage"),
         "precision": settings.value("precision") if settings.get("precision") else "fp32",
         "learning_rate": None if rate is None else float(rate),

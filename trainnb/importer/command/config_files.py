@@ -17,7 +17,7 @@ from ...common.errors import Finding, TrainnbError
 from ...common.json_files import parse_object
 from ...config.deepspeed.read import read_deepspeed
 from ...config.files import parse_yaml
-from ...config.flags import Rank
+from ...config.flags import Precedence
 from ..bash.state import Record
 from ..bash.text import HOLE, Mark, Text, literal
 from .launchers import Launch
@@ -129,7 +129,7 @@ def _read_deepspeed(document: Document, settings: Settings, *, own_optimizer: bo
             f"DeepSpeed's {key}={document.get(key)}" if document.get(key) is not None else f"DeepSpeed's {path}={value}"
         )
         if path != "max_steps":
-            settings.give(Given(path, value, label, document.place(key), Rank.FILE))
+            settings.give(Given(path, value, label, document.place(key), Precedence.FILE))
         elif value not in (..., settings.value(path)):
             message = f"{label} ends the schedule, not the run. The job's schedule ends with its last update."
             settings.record.report(Finding("warning", "max_steps", message), document.place(key))
@@ -143,9 +143,9 @@ def deepspeed(settings: Settings, launch: Launch, *, own_optimizer: bool) -> Non
         _read_deepspeed(document, settings, own_optimizer=own_optimizer)
     elif given := settings.get("_deepspeed_config"):
         for path in ("zero_stage", "precision", *["_accumulation"] * (not settings.must_agree)):
-            settings.give(Given(path, ..., given.label, given.place, Rank.DEFAULT))
+            settings.give(Given(path, ..., given.label, given.place, Precedence.DEFAULT))
     elif settings.get("_deepspeed"):
-        settings.give(Given("zero_stage", 0, rank=Rank.DEFAULT))
+        settings.give(Given("zero_stage", 0, precedence=Precedence.DEFAULT))
 
 # %% ../../../nbs/importer/command/config_files.ipynb #6d8dbfb2
 def with_accelerate_config(launch: Launch, record: Record) -> Launch:
@@ -183,7 +183,7 @@ def _copy(document: Document, table: Mapping[str, str], settings: Settings) -> N
     for key, path in table.items():
         if (value := document.get(key)) not in (None, HOLE):
             value = value[-1] if key.endswith("_range") and isinstance(value, list) and value else value
-            settings.give(Given(path, value, f"{key.rpartition('.')[2]}={value}", document.place(key), Rank.FILE))
+            settings.give(Given(path, value, f"{key.rpartition('.')[2]}={value}", document.place(key), Precedence.FILE))
 
 
 def _mindspeed_model(document: Document, settings: Settings) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ..bash.interpreter import evaluate
-from ..bash.state import Command, Record, State, Variable
+from ..bash.state import Record, ShellCommand, State, Variable
 from ..bash.syntax import ASSIGNMENT
 from ..bash.text import Mark, Text, join, literal
 from .options import Grammar, Option, last, read_options
@@ -66,9 +66,9 @@ class Launch:
 
     program: Text = Text()
     arguments: tuple[Text, ...] = ()
-    commands: tuple[Command, ...] = ()
+    commands: tuple[ShellCommand, ...] = ()
     """From the one in the script down to the one that names the program."""
-    before: tuple[Command, ...] = ()
+    before: tuple[ShellCommand, ...] = ()
     """The commands that come before it, in each of those shells."""
     sbatch: tuple[Option, ...] = ()
     srun: tuple[Option, ...] | None = None
@@ -83,7 +83,7 @@ class Launch:
     """A script that pins the workers to cores."""
 
     @property
-    def command(self) -> Command:
+    def command(self) -> ShellCommand:
         return self.commands[-1]
 
     @property

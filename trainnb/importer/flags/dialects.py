@@ -12,7 +12,7 @@ from typing import Any
 
 from trainnb.config.flags import (
     Meaning,
-    Rank,
+    Precedence,
     choice,
     each,
     no_effect,
@@ -40,7 +40,7 @@ _SCORE = {
     "((eval|val)\\w*.)?loss": "loss",
 }
 _RESUME = Meaning(lambda value: {"_resume": value.lower() not in ("false", "none", "0")}, ["_resume"])
-_EPOCHS, _WARMUP = positive("epochs", Rank.FALLBACK), positive("schedule.warmup_fraction", Rank.FALLBACK)
+_EPOCHS, _WARMUP = positive("epochs", Precedence.FALLBACK), positive("schedule.warmup_fraction", Precedence.FALLBACK)
 
 
 COMMON = {
@@ -48,7 +48,9 @@ COMMON = {
     **each("num_train_epochs max_epochs num_epochs epochs max_epoch", _EPOCHS),
     **each("max_steps max_train_steps", positive("max_steps")),
     **each("per_device_train_batch_size per_gpu_train_batch_size micro_batch_size", to("micro_batch_size")),
-    **each("train_batchsize train_batch_size batch_size batchsize", to("micro_batch_size", rank=Rank.FALLBACK)),
+    **each(
+        "train_batchsize train_batch_size batch_size batchsize", to("micro_batch_size", precedence=Precedence.FALLBACK)
+    ),
     **each("per_device_eval_batch_size eval_batch_size valid_batchsize val_batchsize", to("eval_batch_size")),
     **each("gradient_accumulation_steps accumulate_grad_batches accum_iter", to("_accumulation")),
     **each("warmup_steps num_warmup_steps", positive("schedule.warmup_steps")),
@@ -155,7 +157,7 @@ _LIGHTNING = {
     "save_top_k": to("checkpoints.keep_best"),
     "save_weights_only": Meaning(lambda value: {"checkpoints.best_weights_only": truth(value)}),
     **each("dirpath save_ckpt_path", text("run_dir")),
-    "default_root_dir": text("run_dir", Rank.DEFAULT),
+    "default_root_dir": text("run_dir", Precedence.DEFAULT),
     **no_effect("mode filename save_last num_sanity_val_steps replace_sampler_ddp progress_bar_refresh_rate"),
     **no_effect("enable_progress_bar benchmark output_save_path"),
 }

@@ -101,4 +101,4 @@ def read_flags(flags: Sequence[Flag], table: Mapping[str, Meaning], settings: Se
             record.skip(at, f"{flag.spelled} {value}".strip(), str(error))
             changes = dict.fromkeys(meaning.paths, ...)
         for path, changed in changes.items():
-            settings.give(Given(path, changed, f"{flag.spelled} {value}".strip(), at, meaning.rank, value))
+            settings.give(Given(path, changed, f"{flag.spelled} {value}".strip(), at, meaning.precedence, value))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...common.errors import Finding
-from ...config.flags import Rank
+from ...config.flags import Precedence
 from ..bash.state import Record
 from ..bash.text import Mark, Text
 
@@ -24,7 +24,7 @@ class Given:
     label: str = ""
     """As the script says it, such as `--lr 1e-5`."""
     place: Mark = Mark(0)
-    rank: Rank = Rank.FLAG
+    precedence: Precedence = Precedence.FLAG
     text: Text = Text()
 
     def __str__(self) -> str:
@@ -46,17 +46,26 @@ class Settings:
     def give(self, new: Given) -> None:
         key = _SAME_SETTING.get(new.path, new.path)
         old = self.given.get(key, new)
-        winner, loser = (new, old) if new.rank >= old.rank else (old, new)
+        winner, loser = (new, old) if new.precedence >= old.precedence else (old, new)
         self.given[key] = winner
-        if old is new or loser.rank == Rank.DEFAULT or ... in (old.value, new.value):
+        if old is new or loser.precedence == Precedence.DEFAULT or ... in (old.value, new.value):
             return
         if (old.path, old.value) == (new.path, new.value):
-            if key in ("learning_rate", "optimizer.weight_decay") and winner.rank == Rank.FILE and not self.must_agree:
+            if (
+                key in ("learning_rate", "optimizer.weight_decay")
+                and winner.precedence == Precedence.FILE
+                and not self.must_agree
+            ):
                 message = f"{loser.label} only repeats {winner}. Changing the flag would have no effect."
                 self.record.report(Finding("note", key, message), loser.place)
             return
         conflict = f"{loser.label} conflicts with {winner}"
-        if self.must_agree and winner.rank == Rank.FILE and old.path == new.path and key != "schedule.decay":
+        if (
+            self.must_agree
+            and winner.precedence == Precedence.FILE
+            and old.path == new.path
+            and key != "schedule.decay"
+        ):
             message = (
                 f'{conflict}, and the Trainer refuses to start. The job has the JSON\'s value; write "auto" there.'
             )
@@ -66,7 +75,7 @@ class Settings:
 
     def derive(self, path: str, value: Any, source: Given | None = None) -> None:
         """Set what follows from other settings, with no contest."""
-        origin = (source.label, source.place, source.rank) if source else (path, Mark(0), Rank.DEFAULT)
+        origin = (source.label, source.place, source.precedence) if source else (path, Mark(0), Precedence.DEFAULT)
         self.given[_SAME_SETTING.get(path, path)] = Given(path, value, *origin)
 
     def get(self, path: str) -> Given | None:

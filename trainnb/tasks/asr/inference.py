@@ -17,8 +17,8 @@ from ...common.errors import TrainnbError
 from ...config.changes import explain
 from ...data.audio.decode import SAMPLE_RATE, Waveform, as_waveform
 from ...data.hub import read_object
-from ...models.cpu_ops import speed_up
-from ...models.speech_layers import Packing
+from ...models.cpu_ops import use_cpu_kernels
+from ...models.speech_layers import FramePacking
 from ...models.weights import InitialWeights, fill, meta_parameters
 from .data.architecture import read_architecture, subsampled
 from .data.vocabulary import read_vocabulary
@@ -43,7 +43,7 @@ class Transcriber:
             read_vocabulary(folder),
         )
         with meta_parameters():
-            self.model = speed_up(SpeechModel(self.sizes, config["vocab_size"])).eval()
+            self.model = use_cpu_kernels(SpeechModel(self.sizes, config["vocab_size"])).eval()
         fill(self.model, InitialWeights(lambda: self.model, folder, seed=0))
 
     def __call__(
@@ -65,7 +65,7 @@ class Transcriber:
     def _transcribe(self, waves: Sequence[Waveform], settings: Decoding) -> list[str]:
         joined, frames = join_clips([features(wave, self.sizes.feature_norm) for wave in waves])
         states = self.model.encoder(joined.to(self.model.ctc_head.weight.device), frames)
-        speech = Packing([subsampled(length) for length in frames], states.device)
+        speech = FramePacking([subsampled(length) for length in frames], states.device)
         search = Search(self.model.decoder, states, self.model.ctc_head(states), speech, self.vocabulary)
         return [self.vocabulary.decode(tokens) for tokens in search.run(settings)]
 

@@ -17,7 +17,7 @@ import xxhash
 
 from ...common.errors import Finding, TrainnbError
 from ...config.job import Job
-from ...data.audio.corpus import Corpus, load_corpus, name_rows
+from ...data.audio.corpus import AudioCorpus, load_corpus, name_rows
 from ...data.audio.decode import SAMPLE_RATE
 from ...data.audio.preview import preview_clips
 from ...data.audio.transcripts import normalise
@@ -52,7 +52,7 @@ def _inherited_tokenizer(job: Job) -> Path | None:
     return pretrained_folder(job)
 
 
-def _vocabulary(job: Job, corpus: Corpus) -> Vocabulary:
+def _vocabulary(job: Job, corpus: AudioCorpus) -> Vocabulary:
     settings = job.settings(Settings)
     if inherited := _inherited_tokenizer(job):
         vocabulary = read_vocabulary(inherited)
@@ -80,7 +80,7 @@ def frames_needed(target: Sequence[int]) -> int:
     return len(target) + sum(left == right for left, right in pairwise(target))
 
 # %% ../../../nbs/tasks/asr/prepare.ipynb #babd5632
-def _check_targets(corpus: Corpus, vocabulary: Vocabulary, settings: Settings) -> Corpus:
+def _check_targets(corpus: AudioCorpus, vocabulary: Vocabulary, settings: Settings) -> AudioCorpus:
     clips = corpus.splits["train"]
 
     def measure(text: str, seconds: float) -> tuple[int, int, int]:
@@ -118,7 +118,7 @@ def _check_targets(corpus: Corpus, vocabulary: Vocabulary, settings: Settings) -
 class Prepared:
     """All that the task needs but torch."""
 
-    corpus: Corpus
+    corpus: AudioCorpus
     vocabulary: Vocabulary
     architecture: Architecture
 

@@ -19,24 +19,24 @@ from ...config.job import Job
 from ...data.audio.error_rates import error_rates, transcript_files
 from ...data.audio.transcripts import normalise
 from ...data.hub import pretrained_folder
-from ...models.cpu_ops import speed_up
-from ...models.speech_layers import Packing
+from ...models.cpu_ops import use_cpu_kernels
+from ...models.speech_layers import FramePacking
 from ...models.weights import InitialWeights, meta_parameters
 from ...rundir.files import RunDir
 from .data.architecture import subsampled
 from .data.vocabulary import read_vocabulary
-from .dataset import IGNORED, SpeechExamples
+from .dataset import IGNORED, SpeechSplit
 from .model.decoder import SpeechModel
 from .model.search import Search
 from .prepare import prepare
 from .settings import Settings
-from ..base import KeepGoing, Record, Task
+from ..base import AnyUnfinished, Record, Task
 
 # %% ../../../nbs/tasks/asr/task.ipynb #cd95ed17
 class SpeechTask(Task):
     """Trains a `SpeechModel`."""
 
-    splits: dict[str, SpeechExamples]
+    splits: dict[str, SpeechSplit]
 
     def __init__(self, job: Job, folder: Path) -> None:
         self.job, self.settings, prepared = job, job.settings(Settings), prepare(job)
@@ -46,14 +46,14 @@ class SpeechTask(Task):
         self.vocabulary, self.sizes = read_vocabulary(kept), prepared.architecture
         self.loss_weights = {"ctc_loss": self.settings.ctc_weight, "attention_loss": 1 - self.settings.ctc_weight}
         self.splits = {
-            name: SpeechExamples(clips, self.vocabulary, self.settings, job.global_batch_size, self.sizes.feature_norm)
+            name: SpeechSplit(clips, self.vocabulary, self.settings, job.global_batch_size, self.sizes.feature_norm)
             for name, clips in prepared.corpus.splits.items()
         }
 
     def build_model(self) -> nn.Module:
         with meta_parameters():
             model = SpeechModel(self.sizes, len(self.vocabulary), checkpointing=self.job.activation_checkpointing)
-        return speed_up(model) if self.job.fast_path else model
+        return use_cpu_kernels(model) if self.job.fast_path else model
 
     @cached_property
     def _weights(self) -> InitialWeights:
@@ -62,10 +62,10 @@ class SpeechTask(Task):
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self._weights(name, shape)
 
-    def _forward(self, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Tensor, Packing, Tensor, Tensor]:
+    def _forward(self, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Tensor, FramePacking, Tensor, Tensor]:
         """The encoder's states, CTC's logits and their packing, then CTC's loss by clip and the decoder's by token."""
         states, ctc_logits, logits = model(inputs["features"], inputs["frames"], inputs["tokens"], inputs["lengths"])
-        speech = Packing([subsampled(length) for length in inputs["frames"]], states.device)
+        speech = FramePacking([subsampled(length) for length in inputs["frames"]], states.device)
         log_probs = speech.pad(ctc_logits.float().log_softmax(dim=1)).transpose(0, 1)
         targets, lengths = inputs["ctc_labels"], inputs["ctc_lengths"]
         sizes = torch.tensor(speech.lengths), torch.tensor(lengths)
@@ -78,9 +78,9 @@ class SpeechTask(Task):
         *_, ctc, attention = self._forward(model, inputs)
         return {"ctc_loss": ctc.sum(), "attention_loss": attention.sum()}
 
-    def predict(self, model: nn.Module, inputs: dict[str, Any], keep_going: KeepGoing) -> list[Record]:
+    def predict(self, model: nn.Module, inputs: dict[str, Any], any_unfinished: AnyUnfinished) -> list[Record]:
         states, ctc_logits, speech, ctc, attention = self._forward(model, inputs)
-        search = Search(model.get_submodule("decoder"), states, ctc_logits, speech, self.vocabulary, keep_going)
+        search = Search(model.get_submodule("decoder"), states, ctc_logits, speech, self.vocabulary, any_unfinished)
         losses, counts = (
             attention.cpu().split(inputs["lengths"]),
             (inputs["labels"] != IGNORED).cpu().split(inputs["lengths"]),
@@ -95,18 +95,18 @@ class SpeechTask(Task):
         ]
 
     def _texts(self, split: str, records: list[Record]) -> tuple[list[str | None], list[str]]:
-        heard = [normalise(record["text"], self.settings.normalisation) for record in records]
-        return [self.splits[split].reference(row) for row in range(len(records))], heard
+        hypotheses = [normalise(record["text"], self.settings.normalisation) for record in records]
+        return [self.splits[split].reference(row) for row in range(len(records))], hypotheses
 
     def score(self, split: str, records: list[Record]) -> dict[str, Any]:
-        references, heard = self._texts(split, records)
+        references, hypotheses = self._texts(split, records)
         scored = [record for record, reference in zip(records, references, strict=True) if reference is not None]
         terms = {
             name: sum(record[name][0] for record in scored) / max(1, sum(record[name][1] for record in scored))
             for name in self.loss_weights
         }
         loss = sum(weight * terms[name] for name, weight in self.loss_weights.items())
-        return {**error_rates(references, heard), "loss": loss, **terms}
+        return {**error_rates(references, hypotheses), "loss": loss, **terms}
 
     def prediction(self, split: str, row: int, record: Record) -> Record:
         line, reference = (

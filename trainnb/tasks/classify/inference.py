@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ...common.errors import TrainnbError
-from ...models.cpu_ops import speed_up
+from ...models.cpu_ops import use_cpu_kernels
 from ..base import Record
 from .model import padded_inputs
 
@@ -28,7 +28,7 @@ class Classifier:
     def __init__(self, folder: Path) -> None:
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-        self.model = speed_up(AutoModelForSequenceClassification.from_pretrained(folder)).eval()
+        self.model = use_cpu_kernels(AutoModelForSequenceClassification.from_pretrained(folder)).eval()
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
 
     def __call__(self, texts: Text | Sequence[Text], *, batch_size: int = 32) -> Any:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ...common.errors import TrainnbError
-from ...data.order import Rows
+from ...data.order import Indices
 from ...models.huggingface import set_config_dropout
 from ...models.weights import InitialWeights, meta_parameters
 
@@ -72,7 +72,7 @@ def classifier_weights(config: Any, folder: Path | None, *, seed: int, same_labe
     )
 
 # %% ../../../nbs/tasks/classify/model.ipynb #1fd6e892
-def padded_inputs(config: Any, packed: dict[str, Tensor], lengths: Rows, width: int) -> dict[str, Tensor]:
+def padded_inputs(config: Any, packed: dict[str, Tensor], lengths: Indices, width: int) -> dict[str, Tensor]:
     """Packed `input_ids`, and perhaps `token_type_ids`, as rows of `width` with their `attention_mask`."""
     mask = torch.arange(width) < torch.from_numpy(lengths)[:, None]
     if config.model_type == "xlnet":

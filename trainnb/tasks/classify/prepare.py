@@ -25,7 +25,7 @@ from .data.labels import Classes, data_classes, model_classes, odd_labels
 from .data.lengths import typical_lengths
 from .data.model_checks import check_model, check_tokens, load_tokenizer, model_name
 from .data.preview import Preview, make_preview
-from .data.rows import Example, Scan, label_key, scan_table
+from .data.rows import Example, TableScan, label_key, scan_table
 from .data.tokens import Encoded, write_tokens
 from .settings import Settings
 
@@ -33,7 +33,7 @@ from .settings import Settings
 @dataclass(frozen=True)
 class _Split:
     selection: Selection
-    scans: list[Scan]
+    scans: list[TableScan]
 
     @property
     def total(self) -> int:
@@ -78,7 +78,7 @@ def _listed_names(tables: dict[str, Table], notes: list[str]) -> dict[str, Any]:
         return {}
 
 
-def _seen(scans: list[Scan], listed: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _seen(scans: list[TableScan], listed: dict[str, Any]) -> dict[str, dict[str, Any]]:
     seen: dict[str, dict[str, Any]] = {}
     for key, label in chain.from_iterable(scan.labels.items() for scan in scans):
         first = seen.setdefault(key, {**label, "name": label["name"] or listed.get(key), "texts": 0})

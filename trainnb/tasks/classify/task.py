@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from ...config.job import Job
 from ...data.fixed_shapes import fixed_length
 from ...data.hub import model_config, model_folder, pretrained_folder
-from ...data.order import Rows
+from ...data.order import Indices
 from ...models.bert import PackedClassifier, has_fast_path
-from ...models.cpu_ops import speed_up
+from ...models.cpu_ops import use_cpu_kernels
 from ...models.huggingface import checkpoint_activations
-from ..base import Batch, Draw, Examples, KeepGoing, Record, Task
+from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task
 from .data.labels import Classes
 from .data.model_checks import load_tokenizer
 from .data.tokens import Encoded
@@ -50,7 +50,7 @@ def class_scores(records: list[Record], classes: Classes) -> dict[str, Any]:
 
 # %% ../../../nbs/tasks/classify/task.ipynb #64729f47
 @dataclass(frozen=True)
-class _Texts(Examples):
+class _Texts(Split):
     encoded: Encoded
     config: Any
     packed: bool
@@ -61,10 +61,10 @@ class _Texts(Examples):
     def __len__(self) -> int:
         return len(self.encoded)
 
-    def lengths(self, rows: Rows) -> Rows:
+    def lengths(self, rows: Indices) -> Indices:
         return self.encoded.lengths(rows)
 
-    def batch(self, rows: Rows, draw: Draw | None) -> Batch:
+    def batch(self, rows: Indices, batch_seed: BatchSeed | None) -> Batch:
         ids, types, lengths = self.encoded.packed(rows)
         inputs: dict[str, Any] = {"input_ids": torch.from_numpy(ids)}
         if self.token_types:
@@ -123,7 +123,7 @@ class Classify(Task):
             return PackedClassifier(model, checkpointing=self._job.activation_checkpointing)
         if self._job.activation_checkpointing:
             checkpoint_activations(model)
-        return speed_up(model) if self._job.fast_path else model
+        return use_cpu_kernels(model) if self._job.fast_path else model
 
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self._weights(name, shape)
@@ -131,7 +131,7 @@ class Classify(Task):
     def loss(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
         return {"loss": _logits_and_losses(model, inputs)[1].sum()}
 
-    def predict(self, model: nn.Module, inputs: dict[str, Any], keep_going: KeepGoing) -> list[Record]:
+    def predict(self, model: nn.Module, inputs: dict[str, Any], any_unfinished: AnyUnfinished) -> list[Record]:
         logits, losses = _logits_and_losses(model, inputs)
         columns = zip(logits.argmax(-1).tolist(), inputs["labels"].tolist(), losses.tolist(), strict=True)
         return [{"predicted": predicted, "true": true, "loss": loss} for predicted, true, loss in columns]

@@ -54,9 +54,9 @@ class MaskFiller:
         if ids.numel() > (limit := self.model.config.max_position_embeddings):
             raise TrainnbError(f"The text has {ids.numel()} tokens, and the model takes at most {limit}.")
         scores = self.logits(ids)[0].cpu()[ids == tokenizer.mask_token_id].float().softmax(-1)
-        best, spell = scores[:, : len(tokenizer)].topk(min(top_k, len(tokenizer))), tokenizer.convert_ids_to_tokens
+        best, to_token = scores[:, : len(tokenizer)].topk(min(top_k, len(tokenizer))), tokenizer.convert_ids_to_tokens
         fills = [
-            [{"token": token, "token_str": spell(token), "score": score} for score, token in zip(*row, strict=True)]
+            [{"token": token, "token_str": to_token(token), "score": score} for score, token in zip(*row, strict=True)]
             for row in zip(best.values.tolist(), best.indices.tolist(), strict=True)
         ]
         return fills[0] if len(fills) == 1 else fills

@@ -20,15 +20,15 @@ from torch import Tensor, nn
 
 from ...config.job import Job
 from ...data.fixed_shapes import fixed_length
-from ...data.order import Rows, derive_seed
+from ...data.order import Indices, derive_seed
 from ...models.bert import first_tokens
-from ...models.cpu_ops import speed_up
-from ..base import Batch, Draw, Examples, KeepGoing, Record, Task
+from ...models.cpu_ops import use_cpu_kernels
+from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task
 from .data.model_config import SUM_LAYOUT, weights_source
 from .data.pairs import Masker
 from .data.shuffle import Example, Windows
 from .model.heads import Pretrainer, pretraining_config, pretraining_weights, stock_model
-from .prepare import load, spell
+from .prepare import load, token_strings
 from .settings import Settings
 
 # %% ../../../nbs/tasks/pretrain/task.ipynb #4fb16cb5
@@ -68,7 +68,7 @@ def padded_inputs(examples: Sequence[Example], width: int, predictions: int) -> 
 
 # %% ../../../nbs/tasks/pretrain/task.ipynb #5d982044
 @dataclass(frozen=True)
-class _Rows(Examples):
+class _Split(Split):
     job: Job
     windows: Windows
     masker: Masker | None
@@ -78,14 +78,18 @@ class _Rows(Examples):
     def __len__(self) -> int:
         return len(self.windows)
 
-    def order(self, positions: Rows, *, seed: int, epoch: int) -> Rows:
+    def order(self, positions: Indices, *, seed: int, epoch: int) -> Indices:
         return self.windows.order(positions, derive_seed(seed, "order", epoch))
 
-    def batch(self, rows: Rows, draw: Draw | None) -> Batch:
+    def batch(self, rows: Indices, batch_seed: BatchSeed | None) -> Batch:
         examples = self.windows.read(rows)
         if self.masker:
-            draw = draw or Draw(self.job.seed, epoch=-1, step=0)  # Every evaluation has the same masks.
-            examples = [self.masker(example, draw.generator(row)) for example, row in zip(examples, rows, strict=True)]
+            batch_seed = batch_seed or BatchSeed(
+                self.job.seed, epoch=-1, step=0
+            )  # Every evaluation has the same masks.
+            examples = [
+                self.masker(example, batch_seed.generator(row)) for example, row in zip(examples, rows, strict=True)
+            ]
         lengths, counts = [len(example.ids) for example in examples], [len(example.labels) for example in examples]
         if self.job.fixed_shapes:
             inputs = padded_inputs(examples, fixed_length(max(lengths), self.most_tokens), self.most_predictions)
@@ -105,7 +109,7 @@ def _forward(model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Tensor |
     return logits.float(), None if following is None else following.float()
 
 # %% ../../../nbs/tasks/pretrain/task.ipynb #8c1ea837
-def pretraining_scores(records: list[Record], counts: Rows | None, mask: int | None) -> dict[str, float]:
+def pretraining_scores(records: list[Record], counts: Indices | None, mask: int | None) -> dict[str, float]:
     """The scores of a split, given the training text's token `counts` and the id of `[MASK]` if they are known."""
     losses, labels, predicted, shown = (
         np.concatenate([record[name] for record in records]) for name in ("losses", "labels", "predicted", "shown")
@@ -133,13 +137,13 @@ class Pretrain(Task):
         self.loss_weights = {"masked_lm_loss": 1.0, **({"next_sentence_loss": 1.0} if settings.next_sentence else {})}
         most_predictions = masker.count(source.most_tokens) if masker else source.most_predictions or 0
         self.splits = {
-            name: _Rows(job, Windows(spans, settings.shuffle_window), masker, source.most_tokens, most_predictions)
+            name: _Split(job, Windows(spans, settings.shuffle_window), masker, source.most_tokens, most_predictions)
             for name, spans in source.spans.items()
         }
 
     def build_model(self) -> nn.Module:
         model = Pretrainer(stock_model(self._config).train(), checkpointing=self._job.activation_checkpointing)
-        return speed_up(model) if self._job.fast_path else model
+        return use_cpu_kernels(model) if self._job.fast_path else model
 
     @cached_property
     def _weights(self) -> Any:
@@ -156,7 +160,7 @@ class Pretrain(Task):
             terms["next_sentence_loss"] = F.cross_entropy(following, inputs["is_random"], reduction="sum")
         return terms
 
-    def predict(self, model: nn.Module, inputs: dict[str, Any], keep_going: KeepGoing) -> list[Record]:
+    def predict(self, model: nn.Module, inputs: dict[str, Any], any_unfinished: AnyUnfinished) -> list[Record]:
         (logits, following), labels = _forward(model, inputs), inputs["labels"]
         columns = {
             "losses": F.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="none"),
@@ -181,7 +185,9 @@ class Pretrain(Task):
         return pretraining_scores(records, self._data.source.counts, vocabulary.ids["[MASK]"] if vocabulary else None)
 
     def prediction(self, split: str, row: int, record: Record) -> Record:
-        text, reference = (" ".join(spell(record[name], self._data.vocabulary)) for name in ("predicted", "labels"))
+        text, reference = (
+            " ".join(token_strings(record[name], self._data.vocabulary)) for name in ("predicted", "labels")
+        )
         label = {"label": record["guess"]} if "guess" in record else {}
         return {"id": row, "text": text, "reference": reference, **label}
 

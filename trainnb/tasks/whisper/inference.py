@@ -15,9 +15,9 @@ from transformers import WhisperForConditionalGeneration
 from ...common.errors import TrainnbError
 from ...data.audio.decode import SAMPLE_RATE, as_waveform
 from ...data.hub import read_object
-from ...models.cpu_ops import speed_up
+from ...models.cpu_ops import use_cpu_kernels
 from ...models.weights import InitialWeights, fill, meta_parameters
-from .data.model_config import FLOOR_KEY, read_checkpoint, whole_config
+from .data.model_config import FLOOR_KEY, read_pretrained, whole_config
 from .data.prompts import make_prompt
 from .model.decoding import generate
 from .model.export import decoding_rules, stock_config
@@ -29,11 +29,11 @@ class Transcriber:
     """A tuned Whisper. Move `model` to use an accelerator."""
 
     def __init__(self, folder: Path) -> None:
-        self._checkpoint = read_checkpoint(whole_config(read_object(folder / "config.json")), folder, folder)
+        self._checkpoint = read_pretrained(whole_config(read_object(folder / "config.json")), folder, folder)
         config = stock_config(self._checkpoint)
         self._window = Window(config.num_mel_bins, config.max_source_positions, self._checkpoint.config.get(FLOOR_KEY))
         with meta_parameters():
-            self.model = speed_up(Whisper(config)).eval()
+            self.model = use_cpu_kernels(Whisper(config)).eval()
         fill(self.model, InitialWeights(partial(WhisperForConditionalGeneration, config), folder, seed=0))
 
     def __call__(
@@ -48,17 +48,17 @@ class Transcriber:
         """The text of a clip, given as a path, a file's bytes or an array; for a list of clips, a list of texts."""
         if batch_size < 1:
             raise TrainnbError(f"batch_size={batch_size} must be at least 1.")
-        checkpoint, several = self._checkpoint, isinstance(audio, list | tuple)
-        prompt = make_prompt(checkpoint, language, task)
+        pretrained, several = self._checkpoint, isinstance(audio, list | tuple)
+        prompt = make_prompt(pretrained, language, task)
         if prompt.assumed:
             raise TrainnbError("This model was not tuned for a single language. Say which is spoken: language='hindi'.")
-        clips, rules, texts = audio if several else [audio], decoding_rules(checkpoint), []
+        clips, rules, texts = audio if several else [audio], decoding_rules(pretrained), []
         for start in range(0, len(clips), batch_size):
             waves = [as_waveform(clip, sampling_rate) for clip in clips[start : start + batch_size]]
             written = generate(
                 self.model, waves, [prompt.prefix] * len(waves), self._window, rules, batch_size=batch_size
             )
-            texts += [checkpoint.vocabulary.decode(*pieces) for pieces in written]
+            texts += [pretrained.vocabulary.decode(*pieces) for pieces in written]
         return texts if several else texts[0]
 
 

@@ -18,15 +18,15 @@ from numpy.typing import NDArray
 from ...common.errors import Finding, TrainnbError
 from ...config.job import Job
 from ...data.audio.clips import Clips
-from ...data.audio.corpus import Corpus, load_corpus
+from ...data.audio.corpus import AudioCorpus, load_corpus
 from ...data.audio.decode import SAMPLE_RATE
 from ...data.audio.preview import preview_clips
 from ...data.cache import cached
 from ...data.hub import HubUnreachable, inherited_config, is_pretrained, model_folder, pretrained_folder
-from ...data.order import Rows
+from ...data.order import Indices
 from ...data.summary import DataSummary
 from ...rundir.files import run_of
-from .data.model_config import FLOOR_KEY, POSITIONS_A_SECOND, Checkpoint, find_checkpoint
+from .data.model_config import FLOOR_KEY, POSITIONS_A_SECOND, Pretrained, find_pretrained
 from .data.prompts import Prompt, prompt_columns, prompt_findings, row_prompts
 from .data.vocabulary import language_code
 from .data.weight_checks import check_weights
@@ -38,54 +38,54 @@ class Transcripts:
     """The tokens of each row's text, without prefix and end. `vocabulary` lists those that occur."""
 
     tokens: NDArray[np.int32]
-    starts: Rows
-    lengths: Rows
+    starts: Indices
+    lengths: Indices
     vocabulary: frozenset[int]
 
     def __getitem__(self, row: int) -> list[int]:
         return [int(token) for token in self.tokens[self.starts[row] : self.starts[row] + self.lengths[row]]]
 
 
-def _transcripts(clips: Clips, checkpoint: Checkpoint) -> Transcripts:
+def _transcripts(clips: Clips, pretrained: Pretrained) -> Transcripts:
     def build(folder: Path) -> None:
         texts, seen = clips.stream("text"), set()
         lengths: list[int] = []
         with (folder / "tokens").open("wb") as file:
-            while rows := checkpoint.vocabulary.encode(list(islice(texts, 10_000))):
+            while rows := pretrained.vocabulary.encode(list(islice(texts, 10_000))):
                 lengths += map(len, rows)
                 seen.update(tokens := list(chain.from_iterable(rows)))
                 file.write(np.array(tokens, dtype=np.int32).tobytes())
         np.save(folder / "lengths.npy", np.array(lengths, dtype=np.int64))
         (folder / "seen.json").write_text(json.dumps(sorted(seen)))
 
-    folder = cached("whisper-tokens", [1, clips.fingerprint, checkpoint.tokenizer_key], build)
+    folder = cached("whisper-tokens", [1, clips.fingerprint, pretrained.tokenizer_key], build)
     lengths, seen = np.load(folder / "lengths.npy"), json.loads((folder / "seen.json").read_bytes())
     return Transcripts(
         np.memmap(folder / "tokens", np.int32, "r"), lengths.cumsum() - lengths, lengths, frozenset(seen)
     )
 
 # %% ../../../nbs/tasks/whisper/prepare.ipynb #4e129572
-def _drop(corpus: Corpus, reason: str, sizes: NDArray[Any], most: float, unit: str) -> Corpus:
+def _drop(corpus: AudioCorpus, reason: str, sizes: NDArray[Any], most: float, unit: str) -> AudioCorpus:
     rows = np.flatnonzero(sizes > most)
     details = {row: f"{sizes[row]:.6g} {unit}, where {most:g} fit" for row in rows[:10].tolist()}
     return corpus.drop({reason: rows}, faulty=False, details=details)
 
 
-def _within_window(corpus: Corpus, seconds: float) -> Corpus:
+def _within_window(corpus: AudioCorpus, seconds: float) -> AudioCorpus:
     for name, clips in corpus.splits.items():
-        heard = np.round(clips.seconds * SAMPLE_RATE) / SAMPLE_RATE
+        durations = np.round(clips.seconds * SAMPLE_RATE) / SAMPLE_RATE
         if name == "train":
-            corpus = _drop(corpus, "too_long", heard, seconds, "s")
-        elif count := int((heard > seconds).sum()):
+            corpus = _drop(corpus, "too_long", durations, seconds, "s")
+        elif count := int((durations > seconds).sum()):
             message = f"{count:,} clip(s) of the {name} split exceed {seconds:g} s, and are transcribed in pieces."
             corpus = corpus.noting(Finding("note", "data", message))
     return corpus
 
 
-def _within_decoder(corpus: Corpus, checkpoint: Checkpoint) -> tuple[Corpus, Transcripts]:
-    transcripts = _transcripts(corpus.splits["train"], checkpoint)
-    fits = transcripts.lengths <= checkpoint.room
-    corpus = _drop(corpus, "transcript_too_long", transcripts.lengths, checkpoint.room, "tokens")
+def _within_decoder(corpus: AudioCorpus, pretrained: Pretrained) -> tuple[AudioCorpus, Transcripts]:
+    transcripts = _transcripts(corpus.splits["train"], pretrained)
+    fits = transcripts.lengths <= pretrained.room
+    corpus = _drop(corpus, "transcript_too_long", transcripts.lengths, pretrained.room, "tokens")
     return corpus, replace(transcripts, starts=transcripts.starts[fits], lengths=transcripts.lengths[fits])
 
 # %% ../../../nbs/tasks/whisper/prepare.ipynb #b3a767f5
@@ -139,8 +139,8 @@ def _idle_settings(job: Job, settings: Settings, config: dict[str, Any], first_f
 class Prepared:
     """All that the task needs beside weights. A job that only scores has no `transcripts`."""
 
-    corpus: Corpus
-    checkpoint: Checkpoint
+    corpus: AudioCorpus
+    pretrained: Pretrained
     prompts: dict[str, list[Prompt]]
     transcripts: Transcripts | None
     first_floor: float | None
@@ -150,16 +150,16 @@ class Prepared:
 def _read(job: Job) -> Prepared:
     settings = job.settings(Settings)
     _refuse_settings(job, settings)
-    corpus, checkpoint = load_corpus(job, extra=prompt_columns(settings)), find_checkpoint(job)
+    corpus, pretrained = load_corpus(job, extra=prompt_columns(settings)), find_pretrained(job)
     if job.model is not None and is_pretrained(job.model):
-        check_weights(checkpoint.config, model_folder(job.model, weights=False))
-    corpus, transcripts = _within_window(corpus, checkpoint.config["max_source_positions"] / POSITIONS_A_SECOND), None
+        check_weights(pretrained.config, model_folder(job.model, weights=False))
+    corpus, transcripts = _within_window(corpus, pretrained.config["max_source_positions"] / POSITIONS_A_SECOND), None
     if "train" in corpus.splits:
-        corpus, transcripts = _within_decoder(corpus, checkpoint)
-    prompts = {name: row_prompts(clips, settings, checkpoint) for name, clips in corpus.splits.items()}
-    floor = _first_floor(job, checkpoint.config)
-    findings = prompt_findings(corpus, prompts, settings) + _idle_settings(job, settings, checkpoint.config, floor)
-    return Prepared(corpus.noting(*findings), checkpoint, prompts, transcripts, floor)
+        corpus, transcripts = _within_decoder(corpus, pretrained)
+    prompts = {name: row_prompts(clips, settings, pretrained) for name, clips in corpus.splits.items()}
+    floor = _first_floor(job, pretrained.config)
+    findings = prompt_findings(corpus, prompts, settings) + _idle_settings(job, settings, pretrained.config, floor)
+    return Prepared(corpus.noting(*findings), pretrained, prompts, transcripts, floor)
 
 
 def inspect(job: Job) -> DataSummary:

@@ -24,10 +24,10 @@ from ...data.audio.clips import Clips
 from ...data.audio.decode import SAMPLE_RATE
 from ...data.audio.error_rates import transcript_files
 from ...data.hub import pretrained_folder
-from ...data.order import Rows
-from ...models.cpu_ops import speed_up
+from ...data.order import Indices
+from ...models.cpu_ops import use_cpu_kernels
 from ...models.weights import InitialWeights
-from ..base import Batch, Draw, Examples, KeepGoing, Record, Task
+from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task
 from .data.prompts import Prompt
 from .data.scores import as_scored, whisper_scores
 from .model.decoding import Rules, generate
@@ -51,7 +51,7 @@ def teacher_forcing(rows: Sequence[Sequence[int]]) -> dict[str, Tensor]:
 
 # %% ../../../nbs/tasks/whisper/task.ipynb #f9e9d2a9
 @dataclass(frozen=True)
-class _Scored(Examples):
+class _Scored(Split):
     clips: Clips
     prompts: list[Prompt]
     labelled: bool = True
@@ -59,16 +59,16 @@ class _Scored(Examples):
     def __len__(self) -> int:
         return len(self.clips)
 
-    def lengths(self, rows: Rows) -> Rows:
+    def lengths(self, rows: Indices) -> Indices:
         return (self.clips.seconds[rows] * SAMPLE_RATE).astype(np.int64)
 
-    def batch(self, rows: Rows, draw: Draw | None) -> Batch:
+    def batch(self, rows: Indices, batch_seed: BatchSeed | None) -> Batch:
         waves, prefixes = [self.clips.audio(row) for row in rows], [self.prompts[row].prefix for row in rows]
         return Batch({"waves": waves, "prefixes": prefixes}, {}, tokens=0)
 
 
 @dataclass(frozen=True)
-class _Training(Examples):
+class _Training(Split):
     clips: Clips
     prompts: list[Prompt]
     transcripts: Transcripts
@@ -78,12 +78,12 @@ class _Training(Examples):
     def __len__(self) -> int:
         return len(self.clips)
 
-    def lengths(self, rows: Rows) -> Rows:
+    def lengths(self, rows: Indices) -> Indices:
         if self.window.floor_seconds is None:
             return self.transcripts.lengths[rows]
         return np.array([self.window.needs(round(seconds * SAMPLE_RATE)) for seconds in self.clips.seconds[rows]])
 
-    def batch(self, rows: Rows, draw: Draw | None) -> Batch:
+    def batch(self, rows: Indices, batch_seed: BatchSeed | None) -> Batch:
         waves = [self.clips.audio(row) for row in rows]
         for row, wave in zip(rows, waves, strict=True):
             if len(wave) > self.window.samples + 1:  # Resampling may round up by one sample.
@@ -105,12 +105,12 @@ class FineTuneWhisper(Task):
 
     def __init__(self, job: Job) -> None:
         self._job, self._settings, self._data = job, job.settings(Settings), prepare(job)
-        settings, data, checkpoint = self._settings, self._data, self._data.checkpoint
-        self._config = stock_config(checkpoint, dropout=job.dropout)
+        settings, data, pretrained = self._settings, self._data, self._data.pretrained
+        self._config = stock_config(pretrained, dropout=job.dropout)
         self._window = Window(self._config.num_mel_bins, self._config.max_source_positions, settings.floor)
         self._tuned = job.max_steps != 0
         self.splits = {
-            name: _Training(clips, data.prompts[name], data.transcripts, self._window, checkpoint.vocabulary.end)
+            name: _Training(clips, data.prompts[name], data.transcripts, self._window, pretrained.vocabulary.end)
             if name == "train" and data.transcripts is not None
             else _Scored(clips, data.prompts[name], clips.labelled)
             for name, clips in data.corpus.splits.items()
@@ -123,7 +123,7 @@ class FineTuneWhisper(Task):
         model = Whisper(self._config, stock=not job.fast_path, checkpointing=job.activation_checkpointing).train()
         if self._settings.freeze_encoder:
             model.model.encoder.requires_grad_(False)
-        return speed_up(model) if job.fast_path else model
+        return use_cpu_kernels(model) if job.fast_path else model
 
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self._weights(name, shape)
@@ -137,17 +137,17 @@ class FineTuneWhisper(Task):
 
     def _usage(self, *, tuned: bool) -> tuple[Window, Rules]:
         """How weights have to be run, after this job's updates or before them."""
-        checkpoint, transcripts, window = self._data.checkpoint, self._data.transcripts, self._window
+        pretrained, transcripts, window = self._data.pretrained, self._data.transcripts, self._window
         if not tuned:
             window = replace(window, floor_seconds=self._data.first_floor)
         taught = transcripts.vocabulary if tuned and transcripts is not None else ()
-        return window, decoding_rules(checkpoint, taught=taught, max_new_tokens=self._settings.max_new_tokens)
+        return window, decoding_rules(pretrained, taught=taught, max_new_tokens=self._settings.max_new_tokens)
 
-    def predict(self, model: nn.Module, inputs: dict[str, Any], keep_going: KeepGoing) -> list[Record]:
+    def predict(self, model: nn.Module, inputs: dict[str, Any], any_unfinished: AnyUnfinished) -> list[Record]:
         window, rules = self._usage(tuned=self._tuned)
-        size, vocabulary = self._job.eval_batch_size, self._data.checkpoint.vocabulary
+        size, vocabulary = self._job.eval_batch_size, self._data.pretrained.vocabulary
         written = generate(
-            model, inputs["waves"], inputs["prefixes"], window, rules, batch_size=size, keep_going=keep_going
+            model, inputs["waves"], inputs["prefixes"], window, rules, batch_size=size, any_unfinished=any_unfinished
         )
         return [
             {"text": vocabulary.decode(*pieces), "unfinished": max(map(len, pieces)) == rules.max_new_tokens}
@@ -157,7 +157,7 @@ class FineTuneWhisper(Task):
     def _texts(
         self, split: str, records: list[Record]
     ) -> tuple[list[str | None], list[str], list[bool], dict[str, str]]:
-        spellings = self._data.checkpoint.vocabulary.tokenizer.english_spelling_normalizer or {}
+        spellings = self._data.pretrained.vocabulary.tokenizer.english_spelling_normalizer or {}
         english = [prompt.writes_english for prompt in self._data.prompts[split]]
         return self._data.corpus.splits[split].texts, [record["text"] for record in records], english, spellings
 
@@ -175,7 +175,7 @@ class FineTuneWhisper(Task):
     def export(self, folder: Path) -> None:
         window, rules = self._usage(tuned=self._job.max_steps != 0)
         prompts = self._data.prompts.get("train") or [row for split in self._data.prompts.values() for row in split]
-        save_settings(folder, self._data.checkpoint, self._config, rules, set(prompts), window.floor_seconds)
+        save_settings(folder, self._data.pretrained, self._config, rules, set(prompts), window.floor_seconds)
 
 
 def make_task(job: Job, folder: Path) -> FineTuneWhisper:

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ...config.job import Job
 from ...models.weights import fill
 from ...tasks.base import Task
-from .base import Engine, Passes, Weights
+from .base import Engine, TaskModule, Weights
 from ..optim.build import make_optimizer, parameter_groups
 from ..runtime.devices import Device
 
@@ -43,14 +43,14 @@ class TorchEngine(Engine):
         fill(self.model, lambda name, shape: weights(name, shape).to(device.torch, torch.float32))
         self.model.to(device.torch)
         self.parameters = dict(self.model.named_parameters())
-        self.passes = _distribute(Passes(self.model), job) if workers > 1 else Passes(self.model)
+        self.module = _distribute(TaskModule(self.model), job) if workers > 1 else TaskModule(self.model)
         self.optimizer = make_optimizer(parameter_groups(self.model, job, fused=device.fused_optimizer), job)
         if job.precision == "fp16":
             scale, interval = 2.0**job.loss_scale.initial_power, job.loss_scale.growth_interval
             self.scaler = torch.amp.GradScaler(device.kind, init_scale=scale, growth_interval=interval)
 
     def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
-        return self.passes.no_sync() if isinstance(self.passes, DistributedDataParallel) and not last else nullcontext()
+        return self.module.no_sync() if isinstance(self.module, DistributedDataParallel) and not last else nullcontext()
 
     def forward(self, method: Callable[..., Any], inputs: dict[str, Any], *arguments: Any) -> Any:
         if self.job.precision == "fp32":
@@ -61,14 +61,14 @@ class TorchEngine(Engine):
     def backward(self, loss: Tensor) -> None:
         (self.scaler.scale(loss) if self.scaler else loss).backward()
 
-    def step(self, rate: float) -> Tensor:
-        self.set_rate(rate)
+    def step(self, lr: float) -> Tensor:
+        self.set_learning_rate(lr)
         if self.scaler:
             self.scaler.unscale_(self.optimizer)
-        masters = self.masters()
-        norm = nn.utils.get_total_norm([master.grad for master in masters if master.grad is not None])
+        master_params = self.master_params()
+        norm = nn.utils.get_total_norm([master.grad for master in master_params if master.grad is not None])
         if limit := self.job.optimizer.max_grad_norm:
-            nn.utils.clip_grads_with_norm_(masters, limit, norm)
+            nn.utils.clip_grads_with_norm_(master_params, limit, norm)
         if self.scaler:
             self.scaler.step(self.optimizer)
             self.scaler.update()

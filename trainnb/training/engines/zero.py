@@ -20,11 +20,11 @@ from ...common.errors import TrainnbError
 from ...config.job import Job
 from ...models.weights import fill
 from ...tasks.base import Task
-from .base import Engine, Passes, Weights
+from .base import Engine, TaskModule, Weights
 from ..optim.build import make_optimizer, parameter_groups
 from ..optim.lamb import Lamb, zero_partition
 from ..runtime.devices import Device
-from ..runtime.distributed import Team
+from ..runtime.distributed import DistContext
 
 # %% ../../../nbs/training/engines/zero.ipynb #dc96af38
 class _OneAtATime(nn.Module):
@@ -48,10 +48,10 @@ class DeepSpeedEngine(Engine):
     """The engine for `zero_stage` 0, and the base of the others."""
 
     def __init__(
-        self, task: Task, job: Job, device: Device, weights: Weights, team: Team, config: dict[str, Any]
+        self, task: Task, job: Job, device: Device, weights: Weights, dist: DistContext, config: dict[str, Any]
     ) -> None:
         super().__init__(task, job, device)
-        self.team = team
+        self.dist = dist
         warnings.filterwarnings("ignore", _OLD_COLLECTIVES, FutureWarning)
         if device.kind == "cpu":  # DeepSpeed would spend a minute compiling an operator that only inference calls.
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -65,8 +65,8 @@ class DeepSpeedEngine(Engine):
         self.model.to(device.torch)  # For the buffers: DeepSpeed moves nothing of a model that is already sharded.
         groups = parameter_groups(self.model, job, fused=device.fused_optimizer)
         own = {"model_parameters": groups} if "optimizer" in config else {"optimizer": make_optimizer(groups, job)}
-        self.engine = deepspeed.initialize(model=Passes(self.model), config=config, **own)[0]
-        self.passes, self.optimizer = self.engine, self.engine.basic_optimizer
+        self.engine = deepspeed.initialize(model=TaskModule(self.model), config=config, **own)[0]
+        self.module, self.optimizer = self.engine, self.engine.basic_optimizer
         self.zero_stage = int(self.engine.zero_optimization_stage())
         if "torch_autocast" in config and not hasattr(self.engine, "torch_autocast_z0_gradscaler"):
             message = f"zero_stage=0 in {job.precision} needs torch_autocast, which DeepSpeed {deepspeed.__version__}"
@@ -78,7 +78,7 @@ class DeepSpeedEngine(Engine):
 
     @contextmanager
     def accumulating(self, *, last: bool) -> Iterator[None]:
-        # The loop says where an update ends: an epoch's last batch has fewer passes than the others.
+        # The trainer says where an update ends: an epoch's last batch has fewer micro-batches than the others.
         self.engine.set_gradient_accumulation_boundary(last)
         yield
         if not last:
@@ -87,9 +87,9 @@ class DeepSpeedEngine(Engine):
     def backward(self, loss: Tensor) -> None:
         self.engine.backward(loss, scale_wrt_gas=False)
 
-    def step(self, rate: float) -> Tensor:
-        self.set_rate(rate)
-        gradients = [master.grad for master in self.masters() if master.grad is not None]
+    def step(self, lr: float) -> Tensor:
+        self.set_learning_rate(lr)
+        gradients = [master.grad for master in self.master_params() if master.grad is not None]
         norm = nn.utils.get_total_norm(gradients) / self.loss_scale[0]
         self.engine.step()
         return norm
@@ -99,28 +99,28 @@ class ZeroEngine(DeepSpeedEngine):
     """The engine for `zero_stage` 1 to 3."""
 
     def __init__(
-        self, task: Task, job: Job, device: Device, weights: Weights, team: Team, config: dict[str, Any]
+        self, task: Task, job: Job, device: Device, weights: Weights, dist: DistContext, config: dict[str, Any]
     ) -> None:
-        super().__init__(task, job, device, weights, team, config)
+        super().__init__(task, job, device, weights, dist, config)
         self.zero = self.engine.optimizer
-        self.zero.loss_scaler.raise_error_at_min_scale = False  # The loop judges a run that keeps overflowing.
+        self.zero.loss_scaler.raise_error_at_min_scale = False  # The trainer judges a run that keeps overflowing.
         if isinstance(self.optimizer, Lamb):
             trainable = [self.parameters[name] for name in self.trainable]
             self.optimizer.partition = zero_partition(self.optimizer, trainable, device.torch)
         frozen = [name for name in self.parameters if name not in self.trainable and job.precision != "fp32"]
-        self.keepers = {name: index % team.size for index, name in enumerate(frozen)}
-        self.rounded_off: dict[str, Tensor] = {}
+        self.residual_owner = {name: index % dist.world_size for index, name in enumerate(frozen)}
+        self.residual: dict[str, Tensor] = {}
         if job.precision != "fp32":  # DeepSpeed made its master copy from rounded weights.
             for name in self.parameters:
-                self.write(name, weights(name, self.shapes[name]).float())
+                self.set_full_tensor(name, weights(name, self.shapes[name]).float())
 
-    def step(self, rate: float) -> Tensor:
-        self.set_rate(rate)
+    def step(self, lr: float) -> Tensor:
+        self.set_learning_rate(lr)
         self.engine.step()
         # After an overflow, Intel's fork still has the norm of the update before.
         return torch.as_tensor(torch.inf if self.zero.overflow else self.engine.get_global_grad_norm())
 
-    def masters(self) -> list[Tensor]:
+    def master_params(self) -> list[Tensor]:
         stage3 = self.zero_stage == 3
         return list(self.zero.fp32_partitioned_groups_flat if stage3 else self.zero.single_partition_of_fp32_groups)
 
@@ -140,39 +140,39 @@ class ZeroEngine(DeepSpeedEngine):
         if scaler.dynamic:
             scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = *state, -1
 
-    def read(self, name: str, moment: str | None = None) -> Tensor:
+    def get_full_tensor(self, name: str, moment: str | None = None) -> Tensor:
         parameter = self.parameters.get(name)
         if parameter is None or not parameter.requires_grad:
             with self._whole(parameter, writer=None):
-                value = super().read(name).clone()
-            if name in self.keepers:
-                rest = self.rounded_off[name] if name in self.rounded_off else torch.empty(value.shape)
-                if self.team.size > 1:
-                    torch.distributed.broadcast(rest, self.keepers[name], group=self.team.group)
+                value = super().get_full_tensor(name).clone()
+            if name in self.residual_owner:
+                rest = self.residual[name] if name in self.residual else torch.empty(value.shape)
+                if self.dist.world_size > 1:
+                    torch.distributed.broadcast(rest, self.residual_owner[name], group=self.dist.group)
                 return value.float().cpu() + rest
             return value.float() if value.is_floating_point() else value
         getter = zero.safe_get_full_optimizer_state if moment else zero.safe_get_full_fp32_param
         whole: Tensor = getter(parameter, *([moment] if moment else []))
         return whole
 
-    def write(self, name: str, value: Tensor, moment: str | None = None) -> None:
-        if self.keepers.get(name) == self.team.rank:
-            self.rounded_off[name] = (value - value.to(self.parameters[name].dtype)).float().cpu().contiguous()
+    def set_full_tensor(self, name: str, value: Tensor, moment: str | None = None) -> None:
+        if self.residual_owner.get(name) == self.dist.rank:
+            self.residual[name] = (value - value.to(self.parameters[name].dtype)).float().cpu().contiguous()
         parameter = self.parameters.get(name)
         if parameter is not None and parameter.requires_grad:
-            self._write_master(parameter, value, moment)
+            self._set_master(parameter, value, moment)
         if moment is None:
             with self._whole(parameter, writer=0):
-                super().write(name, value)
+                super().set_full_tensor(name, value)
 
-    def _write_master(self, parameter: Any, value: Tensor, moment: str | None) -> None:
+    def _set_master(self, parameter: Any, value: Tensor, moment: str | None) -> None:
         if self.zero_stage != 3:
             setter = zero.safe_set_full_optimizer_state if moment else zero.safe_set_full_fp32_param
         else:
             # The `full` setters fail on a tensor whose size the workers do not divide, so cut the share here.
             setter = zero.safe_set_local_optimizer_state if moment else zero.safe_set_local_fp32_param
             size = parameter.ds_tensor.numel()
-            value = value.flatten()[self.team.rank * size :][:size]
+            value = value.flatten()[self.dist.rank * size :][:size]
             value = nn.functional.pad(value, (0, size - len(value)))
         setter(parameter, value, *([moment] if moment else []))
 

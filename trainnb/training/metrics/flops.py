@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from ...models.cpu_ops import linear
 
 # %% ../../../nbs/training/metrics/flops.ipynb #680c6cb4
-_PRODUCTS = {"linear", "_linear_pointwise", "matmul", "__matmul__", "mm", "bmm"}
+_MATMULS = {"linear", "_linear_pointwise", "matmul", "__matmul__", "mm", "bmm"}
 
 
 def _cost(name: str, operands: tuple[Any, ...], result: Any, trains: bool) -> float:
@@ -28,7 +28,7 @@ def _cost(name: str, operands: tuple[Any, ...], result: Any, trains: bool) -> fl
         name, operands = "mm", operands[1:]
     if len(operands) < 2 or not (isinstance(operands[0], Tensor) and isinstance(operands[1], Tensor)):
         return 0
-    if name in _PRODUCTS:
+    if name in _MATMULS:
         forward = 2 * result.numel() * operands[0].shape[-1]
     elif name in ("conv1d", "conv2d", "conv3d"):
         forward = 2 * result.numel() * math.prod(operands[1].shape[1:])
@@ -42,14 +42,14 @@ def _cost(name: str, operands: tuple[Any, ...], result: Any, trains: bool) -> fl
 
 
 class FlopCounter(TorchFunctionMode):
-    """Inside it, the FLOPs of matrix products, convolutions and attention add up in `flops`."""
+    """Inside it, the FLOPs of matmuls, convolutions and attention add up in `flops`."""
 
     flops = 0.0
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "").partition(".")[0]
-        # Gradients are off inside an autograd function, which is where oneDNN's product is called.
+        # Gradients are off inside an autograd function, which is where oneDNN's matmul is called.
         self.flops += _cost(name, args, result, torch.is_grad_enabled() or name == "_linear_pointwise")
         return result
 
@@ -78,7 +78,7 @@ def listed_peak(name: str, precision: str) -> float | None:
 
 
 def measured_peak(device: torch.device, precision: str) -> float:
-    """The best FLOP/s of a square product, which is timed for a small fraction of a second."""
+    """The best FLOP/s of a square matmul, which is timed for a small fraction of a second."""
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
     size = 768 if device.type == "cpu" else 4096
     square = torch.arange(size * size, device=device).remainder(251).div(251).to(dtype).view(size, size)

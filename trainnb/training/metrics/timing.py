@@ -25,7 +25,7 @@ from ...rundir.files import RunDir, read_json, write_json
 from ...rundir.timings import Usage, oom_kills, summarise
 from .flops import FlopCounter, listed_peak, measured_peak
 from ..runtime.devices import Device
-from ..runtime.distributed import Team
+from ..runtime.distributed import DistContext
 
 # %% ../../../nbs/training/metrics/timing.ipynb #da68a11f
 class _Clock:
@@ -93,19 +93,19 @@ _WRITE_EVERY_SECONDS = 30
 class Timer:
     """One worker's clock, in an attempt that goes on from `step`."""
 
-    def __init__(self, job: Job, run: RunDir, team: Team, device: Device, step: int) -> None:
-        self.job, self.run, self.team, self.device = job, run, team, device
+    def __init__(self, job: Job, run: RunDir, dist: DistContext, device: Device, step: int) -> None:
+        self.job, self.run, self.dist, self.device = job, run, dist, device
         self._accelerator = None if device.kind == "cpu" else torch.get_device_module(device.kind)
         self._clock, self._counter = _Clock(self._accelerator), FlopCounter()
-        self._tracer = _Tracer(job.trace_steps, run.trace(team.rank))
+        self._tracer = _Tracer(job.trace_steps, run.trace(dist.rank))
         self._next_step, self._updates = step + 1, 0
         self._started = psutil.Process().create_time()
-        before = read_json(run.timing(0)) if team.leads else {}
+        before = read_json(run.timing(0)) if dist.is_main else {}
         name = self._accelerator.get_device_name() if self._accelerator else "cpu"
         self.usage = Usage(
-            attempt=team.share(time.time()),
-            rank=team.rank,
-            workers=team.size,
+            attempt=dist.broadcast(time.time()),
+            rank=dist.rank,
+            workers=dist.world_size,
             host=socket.gethostname(),
             device=name,
             oom_kills=oom_kills(),
@@ -152,20 +152,20 @@ class Timer:
         self._clock.settle()
         usage, self._written = self.usage, time.monotonic()
         usage.seconds, usage.counted_flops = dict(self._clock.seconds), self._counter.flops
-        usage.device_seconds = (time.time() - self._started) * self.team.size
+        usage.device_seconds = (time.time() - self._started) * self.dist.world_size
         usage.peak_host_bytes = peak_host_bytes()
         usage.peak_device_bytes = self._accelerator.max_memory_allocated() if self._accelerator else None
         with suppress(OSError):  # The figures are not worth a run; a full disk is reported by the next save.
             write_json(self.run.timing(usage.rank), asdict(usage))
 
     def report(self) -> dict[str, Any]:
-        """Entries for `summary.json`, on the leader. Every worker calls it."""
+        """Entries for `summary.json`, on the main worker. Every worker calls it."""
         self._tracer.close()
         if self._accelerator:
             self._accelerator.synchronize()
-        self.team.wait()
+        self.dist.barrier()
         if self.usage.updates and not self.usage.listed_peak:
             self.usage.measured_peak = measured_peak(self.device.torch, self.job.precision)
         self._write()
-        everyone = self.team.gather(self.usage)
-        return {"timing": asdict(summarise(everyone))} if self.team.leads else {}
+        everyone = self.dist.gather(self.usage)
+        return {"timing": asdict(summarise(everyone))} if self.dist.is_main else {}

@@ -26,8 +26,8 @@ def parameter_groups(model: nn.Module, job: Job, *, fused: bool) -> list[dict[st
 
 
 def make_optimizer(groups: list[dict[str, Any]], job: Job) -> torch.optim.Optimizer:
-    """The job's optimizer. The loop sets its rate before each update."""
-    rate, chosen = job.learning_rate, job.optimizer
+    """The job's optimizer. The trainer sets its learning rate before each update."""
+    lr, chosen = job.learning_rate, job.optimizer
     if chosen.name == "lamb":
-        return Lamb(groups, lr=rate, betas=chosen.betas, eps=chosen.epsilon, use_nvlamb=chosen.use_nvlamb)
-    return torch.optim.AdamW(groups, lr=rate, betas=chosen.betas, eps=chosen.epsilon)
+        return Lamb(groups, lr=lr, betas=chosen.betas, eps=chosen.epsilon, use_nvlamb=chosen.use_nvlamb)
+    return torch.optim.AdamW(groups, lr=lr, betas=chosen.betas, eps=chosen.epsilon)

@@ -10,7 +10,7 @@ import json
 import shlex
 from typing import Any
 
-from ...config.display import changed, leaves, preset_of, spell
+from ...config.display import changed, format_value, leaves, preset_of
 from ...config.job import Job
 from ...config.presets import PARAMETERS
 from ...config.registry import recipe_file
@@ -37,5 +37,5 @@ def papermill_command(job: Job) -> str:
         return f"# This job has no preset: save it as job.yaml first.\n{lines[0]} -r config job.yaml"
     for name, value in parameters_of(job).items():
         value = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict) else value
-        lines.append(shlex.join(["-r", name, value] if isinstance(value, str) else ["-p", name, spell(value)]))
+        lines.append(shlex.join(["-r", name, value] if isinstance(value, str) else ["-p", name, format_value(value)]))
     return " \\\n  ".join(lines)

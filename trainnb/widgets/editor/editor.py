@@ -26,8 +26,8 @@ from ...config.job import Job
 from ...config.registry import preset_files
 from .background import train_in_background
 from .form import Form
-from .preview import TITLES, Outlook, pages
-from .state import Draft
+from .preview import TITLES, PreviewPanel, pages
+from .state import FormState
 from ..monitor import watch
 from ..view import View, error_html, sendable, styled
 
@@ -77,35 +77,35 @@ class Editor(View):
     def __init__(self, source: "Job | ImportedScript", path: Path | None = None) -> None:
         super().__init__()
         self.run: Run | None = None
-        self._drafts: dict[str, Draft] = {}
-        self._forms: dict[Draft, Form] = {}
-        self._scripts: dict[Draft, ImportedScript] = {}
-        self._saved: dict[Draft, Job] = {}
+        self._states: dict[str, FormState] = {}
+        self._forms: dict[FormState, Form] = {}
+        self._scripts: dict[FormState, ImportedScript] = {}
+        self._saved: dict[FormState, Job] = {}
         self._replaceable: set[Path] = set()
-        self._outlook: Outlook | None = None
+        self._preview: PreviewPanel | None = None
         self._take(source, path)
 
     @property
     def job(self) -> Job:
         """The edited job. While a field is invalid this raises, with its message."""
-        return self._draft.job
+        return self._state.job
 
     def _take(self, source: "Job | ImportedScript", path: Path | None) -> None:
         job = _job_in(source)
         self._preset, self._file = _preset_name(job), "job.yaml"
-        self._draft = self._drafts[self._preset] = Draft(job)
+        self._state = self._states[self._preset] = FormState(job)
         if not isinstance(source, Job):
-            self._scripts[self._draft] = source
+            self._scripts[self._state] = source
             self._file = str(path.with_suffix(".yaml")) if path else self._file
         elif path and path.suffix.lower() in _YAML:
             self._file = str(path)
             self._replaceable.add(path.absolute())
 
     def _remarks(self) -> str:
-        return _remarks_html(self._scripts[self._draft]) if self._draft in self._scripts else ""
+        return _remarks_html(self._scripts[self._state]) if self._state in self._scripts else ""
 
     def _build(self) -> list[Any]:
-        self._outlook = Outlook(self._keep_static)
+        self._preview = PreviewPanel(self._keep_static)
         self.presets = w.Dropdown(description="Preset", style={"description_width": "44px"}, layout={"width": "255px"})
         self.file = styled(w.Text(description="File", style={"description_width": "36px"}), "wide")
         self.file.placeholder = "a job's YAML; to load, also a launch script or a run"
@@ -127,30 +127,30 @@ class Editor(View):
     def _show_loaded(self) -> None:
         preset = self._preset
         self._picking, self.file.value = False, sendable(self._file)
-        self.presets.options = list(dict.fromkeys([*preset_files(), *self._drafts]))
+        self.presets.options = list(dict.fromkeys([*preset_files(), *self._states]))
         self.presets.value = preset
         self._picking = True
         self._show_draft()
 
     def _show_draft(self) -> None:
-        assert self._outlook
-        if self._draft not in self._forms:
-            self._forms[self._draft] = Form(self._draft, self._edited)
-        self.form, self.remarks.value = self._forms[self._draft], sendable(self._remarks())
-        self._columns.children = [self.form.widget, self._outlook.widget]
+        assert self._preview
+        if self._state not in self._forms:
+            self._forms[self._state] = Form(self._state, self._edited)
+        self.form, self.remarks.value = self._forms[self._state], sendable(self._remarks())
+        self._columns.children = [self.form.widget, self._preview.widget]
         self._edited()
 
     def _edited(self) -> None:
-        assert self._outlook
+        assert self._preview
         if not self.buttons["Run"].disabled:
             self._say("")  # "Saved", or a refusal, was about the job as it was.
-        self._outlook.show(self._draft.valid, self._draft.errors.values())
+        self._preview.show(self._state.valid, self._state.errors.values())
 
     def _pick(self, change: Any) -> None:
         if self._picking:
-            if change.new not in self._drafts:
-                self._drafts[change.new] = Draft(load_preset(change.new))
-            self._preset, self._draft = change.new, self._drafts[change.new]
+            if change.new not in self._states:
+                self._states[change.new] = FormState(load_preset(change.new))
+            self._preset, self._state = change.new, self._states[change.new]
             self._show_draft()
 
     def _button(self, name: str, action: Callable[[], None], tooltip: str, style: str = "") -> Any:
@@ -180,7 +180,7 @@ class Editor(View):
 
     def _load(self) -> None:
         source = read_source(path := self._path())
-        old = self._drafts.get(name := _preset_name(_job_in(source)))
+        old = self._states.get(name := _preset_name(_job_in(source)))
         unsaved = old and (old.errors or old.valid != self._saved.get(old, old.start))
         if not unsaved or self._confirmed(f"Your edits to {name} are not saved. Click Load again to take {path}."):
             self._take(source, path)
@@ -191,7 +191,7 @@ class Editor(View):
         job, path = self.job, self._path()
         if path.suffix.lower() not in _YAML:
             raise TrainnbError(f"{path}: a job is saved as YAML. Give a name that ends in .yaml.")
-        script = self._scripts.get(self._draft)
+        script = self._scripts.get(self._state)
         targets = [path, *([path.with_suffix(f".site{path.suffix}")] if script else [])]
         others = [str(target) for target in targets if target.exists() and target.absolute() not in self._replaceable]
         question = f"There is already {' and '.join(others)}. Click Save again to replace, or type another name."
@@ -205,7 +205,7 @@ class Editor(View):
         else:
             save_job(job, path)
             self._say(f"Saved {path}.")
-        self._saved[self._draft] = job
+        self._saved[self._state] = job
         self._replaceable |= {target.absolute() for target in targets}
 
     def _run(self) -> None:
@@ -242,8 +242,8 @@ class Editor(View):
         threading.Thread(target=work, daemon=True).start()
 
     def _repr_html_(self) -> str:
-        job = self._draft.valid
-        plan, *rest = [tab.value for tab in self._outlook.tabs] if self._outlook else pages(job, read_data=True)
+        job = self._state.valid
+        plan, *rest = [tab.value for tab in self._preview.tabs] if self._preview else pages(job, read_data=True)
         folded = (
             f"<details><summary>{title}</summary>{page}</details>" for title, page in zip(TITLES[1:], rest, strict=True)
         )
@@ -252,7 +252,7 @@ class Editor(View):
 
     def __repr__(self) -> str:
         return "\n".join(
-            [*(f"{path}: {value}" for path, value in job_facts(self._draft.valid)), *self._draft.errors.values()]
+            [*(f"{path}: {value}" for path, value in job_facts(self._state.valid)), *self._state.errors.values()]
         )
 
 # %% ../../../nbs/widgets/editor/editor.ipynb #99f0a174

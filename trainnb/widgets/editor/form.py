@@ -15,9 +15,9 @@ from typing import Any
 import ipywidgets as w
 
 from ...common.html import plain
-from ...config.display import changed, origin, preset_of, spell
+from ...config.display import changed, format_value, origin, preset_of
 from ...config.fields import marks
-from .state import Draft
+from .state import FormState
 from .values import choices, is_block
 from ..view import sendable, styled
 
@@ -28,10 +28,10 @@ COMMON = (
 )
 
 
-def groups(draft: Draft) -> dict[str, list[str]]:
+def groups(state: FormState) -> dict[str, list[str]]:
     """The paths in each group, by its title. The preset is picked above the form, and decides the kind of task."""
     found: dict[str, list[str]] = {"Common": list(COMMON), "Training": [], "Running and logging": []}
-    for path, field in draft.fields.items():
+    for path, field in state.fields.items():
         if path not in (*COMMON, "preset", "task.kind"):
             own = "Running and logging" if marks(field).get("role") == "execution" else "Training"
             found.setdefault(path.rpartition(".")[0] or own, []).append(path)
@@ -39,10 +39,10 @@ def groups(draft: Draft) -> dict[str, list[str]]:
 
 # %% ../../../nbs/widgets/editor/form.ipynb #75546642
 class Form:
-    """The boxes of `draft`. `edited` is called after each edit. A group's boxes are made when it is first opened."""
+    """The boxes of `state`. `edited` is called after each edit. A group's boxes are made when it is first opened."""
 
-    def __init__(self, draft: Draft, edited: Callable[[], None]) -> None:
-        self.draft, self.edited, self.groups = draft, edited, groups(draft)
+    def __init__(self, state: FormState, edited: Callable[[], None]) -> None:
+        self.state, self.edited, self.groups = state, edited, groups(state)
         self.boxes: dict[str, Any] = {}
         self.notes: dict[str, Any] = {}
         self._layout, self._style = w.Layout(), w.widgets.widget_description.DescriptionStyle()
@@ -53,13 +53,13 @@ class Form:
 
     def _fill(self, change: Any) -> None:
         if change.new is not None and not (group := self.widget.children[change.new]).children:
-            texts, paths = self.draft.texts(), list(self.groups.values())[change.new]
+            texts, paths = self.state.texts(), list(self.groups.values())[change.new]
             rows = [widget for path in paths for widget in self._row(path, sendable(texts[path]))]
             self.refresh()
             group.children = rows
 
     def _row(self, path: str, text: str) -> tuple[Any, Any]:
-        field = self.draft.fields[path]
+        field = self.state.fields[path]
         shared = {"description": path.rpartition(".")[2], "tooltip": path, "value": text, "layout": self._layout}
         if options := choices(field):
             box = w.Dropdown(options=[(option or "not set", option) for option in options], style=self._style, **shared)
@@ -74,30 +74,30 @@ class Form:
 
     def _typed(self, path: str, change: Any) -> None:
         if not self._refreshing:
-            self.draft.type(path, change.new)
+            self.state.type(path, change.new)
             self.refresh()
             self.edited()
 
     def _note(self, path: str, was: str | None) -> str:
-        if path in self.draft.errors:
-            return f'<span role="alert">{escape(self.draft.errors[path])}</span>'
-        about = re.sub(r"`([^`]+)`", r"<i>\1</i>", escape(self.draft.fields[path].description or ""))
+        if path in self.state.errors:
+            return f'<span role="alert">{escape(self.state.errors[path])}</span>'
+        about = re.sub(r"`([^`]+)`", r"<i>\1</i>", escape(self.state.fields[path].description or ""))
         return f"<b>{escape(was)}.</b> {about}" if was else about
 
     def refresh(self) -> None:
         """Mark what differs from the preset and what is invalid, and show the fields that an edit has cleared."""
-        job, errors, texts = self.draft.valid, self.draft.errors, self.draft.texts()
+        job, errors, texts = self.state.valid, self.state.errors, self.state.texts()
         differing, before, source = changed(job), origin(job), "Preset" if preset_of(job) else "Default"
         self._refreshing = True
         try:
             for path, box in self.boxes.items():
-                if path not in self.draft.typed:
+                if path not in self.state.typed:
                     box.value = sendable(texts[path])
                 for name, applies in (("changed", path in differing), ("invalid", path in errors)):
                     if applies != (f"trainnb-{name}" in box._dom_classes):
                         (box.add_class if applies else box.remove_class)(f"trainnb-{name}")
                 was = (
-                    f"{source}: {'not set' if before[path] is None else spell(before[path]):.60}"
+                    f"{source}: {'not set' if before[path] is None else format_value(before[path]):.60}"
                     if path in differing
                     else None
                 )

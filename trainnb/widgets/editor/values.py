@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from ...common.errors import TrainnbError
-from ...config.display import spell
+from ...config.display import format_value
 from ...config.files import dump_yaml, parse_yaml
 
 # %% ../../../nbs/widgets/editor/values.ipynb #f282d0a2
@@ -56,7 +56,7 @@ def to_text(field: FieldInfo, value: Any) -> str:
         return dump_yaml(json.loads(json.dumps(value, default=str))).strip()
     if isinstance(value, str) and (value != value.strip() or value.startswith('"') or not value.isprintable()):
         return json.dumps(value, ensure_ascii=False)
-    return spell(value)
+    return format_value(value)
 
 
 def from_text(path: str, field: FieldInfo, text: str) -> Any:

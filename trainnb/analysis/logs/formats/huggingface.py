@@ -12,11 +12,11 @@ from collections.abc import Mapping
 from math import nan
 from typing import Any
 
-from ..reader import Reader, Reading, first, number, printed_dict, time_stamp
-from ..rows import Rows, count, positive
+from ..reader import ParsedLog, Reader, first, number, printed_dict, time_stamp
+from ..rows import LogRows, count, positive
 
 # %% ../../../../nbs/analysis/logs/formats/huggingface.ipynb #947535df
-class _Trainer(Reading):
+class _Trainer(ParsedLog):
     def _entry(
         self, line: int, step: float, entry: Mapping[str, Any], seconds: float = nan, clock: float = nan
     ) -> None:
@@ -70,13 +70,13 @@ class TrainerConsole(_Trainer, Reader):
     def __init__(self, log_every: int | None = None) -> None:
         super().__init__()
         self._log_every, self._entries = log_every, 0
-        self._bars: dict[int, Rows] = {}
+        self._bars: dict[int, LogRows] = {}
         """By their totals, as is how long each has run."""
         self._elapsed: dict[int, float] = {}
         self._followed = 0
         """The total of the bar that was drawn after the latest entry."""
         self._waiting: tuple[int, dict[str, str], float] | None = None
-        self._counted, self._parted = Rows(), False
+        self._counted, self._parted = LogRows(), False
 
     @property
     def _total(self) -> int:
@@ -84,8 +84,8 @@ class TrainerConsole(_Trainer, Reader):
         return (not self._parted and self._followed) or max(self._elapsed, key=self._elapsed.__getitem__, default=0)
 
     @property
-    def _bar(self) -> Rows:
-        return self._bars.get(self._total) or Rows()
+    def _bar(self) -> LogRows:
+        return self._bars.get(self._total) or LogRows()
 
     @property
     def survived_line(self) -> int:
@@ -128,7 +128,7 @@ class TrainerConsole(_Trainer, Reader):
         step, total = int(bar[1]), int(bar[2])
         elapsed = float(sum(int(part) * 60**power for power, part in enumerate(reversed(bar[3].split(b":")))))
         seconds = 1 / float(bar[4]) if bar[5] == b"it/s" else float(bar[4])
-        self._bars.setdefault(total, Rows()).add(line, step, seconds)
+        self._bars.setdefault(total, LogRows()).add(line, step, seconds)
         self._elapsed[total] = elapsed
         if self._waiting:
             (line, values, _), self._waiting, self._followed = self._waiting, None, total

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from math import nan
 from pathlib import Path
 
-from ..reader import Reader, Reading, first, number
+from ..reader import ParsedLog, Reader, first, number
 from ....common.errors import TrainnbError
 from ....data.tables.delimited import csv_records
 
@@ -56,7 +56,7 @@ def _columns(header: Sequence[str]) -> dict[str, int]:
     return {key: place for key, name in _NAMES.items() for place, cell in places if re.fullmatch(name, cell, re.I)}
 
 
-class Lightning(Reading):
+class Lightning(ParsedLog):
     """`metrics.csv`."""
 
     def read_file(self, path: Path) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ....models.speech_layers import Attend, Packing, feed_forward, sinusoids, split_heads
+from ....models.speech_layers import Attend, FramePacking, feed_forward, sinusoids, split_heads
 from ..data.architecture import Architecture, subsampled
 from .encoder import Encoder, run
 
@@ -43,7 +43,7 @@ class DecoderBlock(nn.Module):
         self.attend, self.dropout = Attend(sizes.dropout), nn.Dropout(sizes.dropout)
         self.feed_forward = feed_forward(width, sizes.decoder_ffn_dim, sizes.dropout)
 
-    def _look_back(self, hidden: Tensor, text: Packing, cache: Cache | None) -> Tensor:
+    def _look_back(self, hidden: Tensor, text: FramePacking, cache: Cache | None) -> Tensor:
         projected = self.self_query_key_value(self.self_norm(hidden))
         if cache is None:
             causal = projected.new_full((text.longest, text.longest), -math.inf).triu(1)
@@ -55,14 +55,16 @@ class DecoderBlock(nn.Module):
         mixed: Tensor = self.attend(query, *new, None)
         return mixed[:, 0]
 
-    def forward(self, hidden: Tensor, text: Packing, states: Tensor, speech: Packing, cache: Cache | None) -> Tensor:
+    def forward(
+        self, hidden: Tensor, text: FramePacking, states: Tensor, speech: FramePacking, cache: Cache | None
+    ) -> Tensor:
         hidden = hidden + self.dropout(self.self_output(self._look_back(hidden, text, cache)))
         known = {} if cache is None else cache.speech
         if self not in known:
             known[self] = split_heads(speech.pad(self.cross_key_value(states)), 2, self.heads)
         (query,) = split_heads(text.pad(self.cross_query(self.cross_norm(hidden))), 1, self.heads)
-        heard = text.pack(self.attend(query, *known[self], speech.key_bias(query.dtype)))
-        hidden = hidden + self.dropout(self.cross_output(heard))
+        attended = text.pack(self.attend(query, *known[self], speech.key_bias(query.dtype)))
+        hidden = hidden + self.dropout(self.cross_output(attended))
         output: Tensor = hidden + self.feed_forward(hidden)
         return output
 
@@ -84,7 +86,7 @@ class Decoder(nn.Module):
         self.norm, self.head = nn.LayerNorm(sizes.hidden_size), nn.Linear(sizes.hidden_size, vocab_size, bias=False)
 
     def forward(
-        self, tokens: Tensor, text: Packing, states: Tensor, speech: Packing, cache: Cache | None = None
+        self, tokens: Tensor, text: FramePacking, states: Tensor, speech: FramePacking, cache: Cache | None = None
     ) -> Tensor:
         """`text` counts each clip's tokens; with a `cache`, these are the newest tokens of its hypotheses."""
         hidden = self.embedding(tokens)
@@ -112,5 +114,5 @@ class SpeechModel(nn.Module):
     ) -> tuple[Tensor, ...]:
         """The encoder's states, CTC's logits for each, and the decoder's logits for each token; all packed."""
         states = self.encoder(features, frames)
-        speech = Packing([subsampled(length) for length in frames], states.device)
-        return states, self.ctc_head(states), self.decoder(tokens, Packing(lengths, states.device), states, speech)
+        speech = FramePacking([subsampled(length) for length in frames], states.device)
+        return states, self.ctc_head(states), self.decoder(tokens, FramePacking(lengths, states.device), states, speech)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from ....models.speech_layers import DepthwiseConv, Packing, RelativeAttention, feed_forward, sinusoids
+from ....models.speech_layers import DepthwiseConv, FramePacking, RelativeAttention, feed_forward, sinusoids
 from ..data.architecture import MEL_BINS, Architecture, subsampled
 
 # %% ../../../../nbs/tasks/asr/model/encoder.ipynb #9572066a
@@ -29,7 +29,7 @@ class FrontEnd(nn.Module):
         super().__init__()
         channels, width = sizes.conv_channels, sizes.hidden_size
         self.first = nn.Linear(9, channels)
-        """The first convolution has one input channel, and is faster as a product with 3 x 3 patches."""
+        """The first convolution has one input channel, and is faster as a matmul with 3 x 3 patches."""
         self.second = nn.Conv2d(channels, channels, 3, stride=2)
         flatten = nn.Linear(channels * subsampled(MEL_BINS), width)
         self.project = nn.Sequential(flatten, nn.LayerNorm(width), nn.Linear(width, width), nn.Dropout(sizes.dropout))
@@ -56,7 +56,7 @@ class Gating(nn.Module):
         self.gate_norm, self.gate_conv = nn.LayerNorm(half), DepthwiseConv(half, sizes.kernel_size)
         self.dropout, self.output = nn.Dropout(sizes.dropout), nn.Linear(half, width)
 
-    def forward(self, hidden: Tensor, packing: Packing) -> Tensor:
+    def forward(self, hidden: Tensor, packing: FramePacking) -> Tensor:
         hidden = self.norm(hidden)
         gate = self.gate_conv(self.gate_norm(F.gelu(self.gate(hidden))), packing)
         output: Tensor = self.output(self.dropout(F.gelu(self.content(hidden)) * gate))
@@ -77,7 +77,7 @@ class Block(nn.Module):
         self.after = feed_forward(width, sizes.encoder_ffn_dim, sizes.dropout)
         self.dropout, self.norm = nn.Dropout(sizes.dropout), nn.LayerNorm(width)
 
-    def forward(self, hidden: Tensor, packing: Packing, distances: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, packing: FramePacking, distances: Tensor) -> Tensor:
         hidden = hidden.add(self.before(hidden), alpha=0.5)
         far, near = self.attention(self.attention_norm(hidden), packing, distances), self.gating(hidden, packing)
         both = self.dropout(torch.cat([far, near], dim=1))
@@ -96,7 +96,7 @@ class Encoder(nn.Module):
         self.blocks = nn.ModuleList(Block(sizes) for _ in range(sizes.encoder_layers))
 
     def forward(self, features: Tensor, frames: Sequence[int]) -> Tensor:
-        packing = Packing([subsampled(length) for length in frames], features.device)
+        packing = FramePacking([subsampled(length) for length in frames], features.device)
         hidden: Tensor = run(self.front_end, features, frames, again=self.checkpointing)
         steps = torch.arange(packing.longest - 1, -packing.longest, -1, device=hidden.device)
         distances = sinusoids(steps, hidden.shape[1]).to(hidden.dtype)

@@ -14,7 +14,7 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
-from ....models.speech_layers import Packing
+from ....models.speech_layers import FramePacking
 from ..data.vocabulary import Vocabulary
 from .ctc_prefix import PrefixScorer
 from .decoder import Cache
@@ -28,9 +28,9 @@ class Search:
     decoder: nn.Module
     states: Tensor
     ctc_logits: Tensor
-    speech: Packing
+    speech: FramePacking
     vocabulary: Vocabulary
-    keep_going: Callable[[bool], bool] = bool
+    any_unfinished: Callable[[bool], bool] = bool
     """Told whether this worker is unfinished; says whether any is. See `Task.predict`."""
 
     def run(self, settings: Decoding) -> list[list[int]]:
@@ -41,7 +41,7 @@ class Search:
             return self.greedy_attention(settings.max_length)
         return self.beam(settings.num_beams, settings.ctc_weight, settings.max_length)
 
-    def _next(self, tokens: Tensor, text: Packing, cache: Cache) -> Tensor:
+    def _next(self, tokens: Tensor, text: FramePacking, cache: Cache) -> Tensor:
         log_probs: Tensor = (
             self.decoder(tokens.flatten(), text, self.states, self.speech, cache).float().log_softmax(-1)
         )
@@ -65,11 +65,11 @@ class Search:
         """The decoder's best token at every turn."""
         limits, cache, end = self._limits(max_length), Cache(), self.vocabulary.end
         text, written = (
-            Packing([1] * len(limits), limits.device),
+            FramePacking([1] * len(limits), limits.device),
             torch.full_like(limits, self.vocabulary.start)[:, None],
         )
         done = torch.zeros_like(limits, dtype=torch.bool)
-        while self.keep_going(not done.all()):
+        while self.any_unfinished(not done.all()):
             best = self._next(written[:, -1], text, cache).argmax(dim=1).masked_fill(done, end)
             written = torch.cat([written, best[:, None]], dim=1)
             done |= (best == end) | (cache.length >= limits)
@@ -83,7 +83,7 @@ class Search:
         limits, cache, end = self._limits(max_length), Cache(), self.vocabulary.end
         clip, text = (
             torch.arange(len(limits), device=limits.device)[:, None],
-            Packing([beams] * len(limits), limits.device),
+            FramePacking([beams] * len(limits), limits.device),
         )
         written = limits.new_full((len(limits), beams, 1), self.vocabulary.start)
         done = torch.zeros_like(written[..., 0], dtype=torch.bool)
@@ -93,7 +93,7 @@ class Search:
         if ctc_weight:
             log_probs = self.speech.pad(self.ctc_logits.float().log_softmax(dim=1))
             ctc = PrefixScorer(log_probs, self.speech.real, beams, blank=self.vocabulary.blank, end=end)
-        while self.keep_going(not done[:, 0].all()):
+        while self.any_unfinished(not done[:, 0].all()):
             options = followed = attention[..., None] + self._next(written[..., -1], text, cache)
             if ctc is not None:
                 # Where CTC has no alignment left, the floor lets the decoder choose.

@@ -15,7 +15,7 @@ from .rows import Label, label_key
 
 # %% ../../../../nbs/tasks/classify/data/labels.ipynb #ede20eef
 Seen = Mapping[str, Mapping[str, Any]]
-"""The labels that occur in some data, as in `Scan.labels`."""
+"""The labels that occur in some data, as in `TableScan.labels`."""
 
 
 @dataclass(frozen=True)

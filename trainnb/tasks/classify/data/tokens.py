@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ....data.order import Rows
+from ....data.order import Indices
 from .rows import Example, label_key
 
 # %% ../../../../nbs/tasks/classify/data/tokens.ipynb #96eb35ef
@@ -74,11 +74,11 @@ class Encoded:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def lengths(self, rows: Rows) -> Rows:
+    def lengths(self, rows: Indices) -> Indices:
         """The number of tokens in each of `rows`."""
         return np.asarray(self.offsets[rows + 1] - self.offsets[rows], np.int64)
 
-    def packed(self, rows: Rows) -> tuple[Rows, Rows, Rows]:
+    def packed(self, rows: Indices) -> tuple[Indices, Indices, Indices]:
         """The token ids and type ids of `rows`, end to end, and their lengths."""
         lengths = self.lengths(rows)
         places = np.repeat(self.offsets[rows] - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())

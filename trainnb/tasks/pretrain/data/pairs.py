@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ....data.order import Rows
+from ....data.order import Indices
 from ....data.wordpiece import SPECIAL_TOKENS, WordPiece
 from .shuffle import Example
 
@@ -21,9 +21,9 @@ class Document(NamedTuple):
     """Tokens, and the place after each sentence."""
 
     ids: NDArray[Any]
-    ends: Rows
+    ends: Indices
 
-    def ends_within(self, start: int, room: int) -> Rows:
+    def ends_within(self, start: int, room: int) -> Indices:
         """The sentence ends that a stretch of at most `room` tokens from `start` can reach."""
         low, high = self.ends.searchsorted([start, start + room], side="right")
         return self.ends[low:high]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ....data.order import Rows, derive_seed, shuffled
+from ....data.order import Indices, derive_seed, shuffled
 from ....data.splits import Selection
 from .shards import DATASETS, Columns, listed, open_shard
 
@@ -97,13 +97,13 @@ class Windows:
         self._start = np.concatenate(starts)
         self._size = np.concatenate([np.diff(part, append=span.stop) for span, part in zip(spans, starts, strict=True)])
         self._first = np.cumsum(self._size) - self._size
-        self._epoch: tuple[int, Rows, Rows] | None = None
+        self._epoch: tuple[int, Indices, Indices] | None = None
         self._recent: dict[int, Columns] = {}
 
     def __len__(self) -> int:
         return int(self._first[-1] + self._size[-1])
 
-    def order(self, positions: Rows, seed: int) -> Rows:
+    def order(self, positions: Indices, seed: int) -> Indices:
         """The rows at `positions` of the epoch that `seed` decides."""
         if self._epoch is None or self._epoch[0] != seed:
             windows = shuffled(np.arange(len(self._size)), len(self._size), seed)
@@ -123,7 +123,7 @@ class Windows:
             self._recent[window] = _read(self._paths[self._span[window]], start, start + int(self._size[window]))
         return self._recent[window]
 
-    def read(self, rows: Rows) -> list[Example]:
+    def read(self, rows: Indices) -> list[Example]:
         """The examples in `rows`. No file stays open."""
         windows, examples = np.searchsorted(self._first, rows, side="right") - 1, {}
         for window in dict.fromkeys(windows.tolist()):

@@ -13,7 +13,7 @@ from typing import Any
 
 from ....common.errors import Finding, TrainnbError
 from ....config.job import Job
-from ....data.order import Rows
+from ....data.order import Indices
 from ....data.splits import choose_splits
 from ....data.wordpiece import WordPiece
 from .corpus import pair_text, text_digest
@@ -33,7 +33,7 @@ class Source:
     most_tokens: int
     most_predictions: int | None = None
     """The most masked tokens in a row of the shards; None for text, which is not masked yet."""
-    counts: Rows | None = None
+    counts: Indices | None = None
     """How often each token occurs in the training text."""
 
     def rows(self, split: str) -> int:

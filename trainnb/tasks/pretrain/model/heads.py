@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ....common.errors import TrainnbError
-from ....data.order import Rows
+from ....data.order import Indices
 from ....models.bert import embed, encode, first_tokens, run_layers, self_attention
 from ....models.cpu_ops import linear
 from ....models.huggingface import checkpoint_activations
@@ -95,7 +95,7 @@ class Pretrainer(nn.Module):
         token_type_ids: Tensor,
         masked: Any,
         *,
-        lengths: Rows | None = None,
+        lengths: Indices | None = None,
         attention_mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The vocabulary logits at `masked`, and the next-sentence logits if there is such a head.
@@ -110,7 +110,7 @@ class Pretrainer(nn.Module):
         logits = self.cls.predictions(hidden)
         return logits, None if self.bert.pooler is None else self.cls.seq_relationship(self.bert.pooler(first[:, None]))
 
-    def _packed(self, ids: Tensor, types: Tensor, masked: Rows, lengths: Rows) -> tuple[Tensor, Tensor]:
+    def _packed(self, ids: Tensor, types: Tensor, masked: Indices, lengths: Indices) -> tuple[Tensor, Tensor]:
         read, places = np.unique(np.concatenate([first_tokens(lengths), masked]), return_inverse=True)
         if self.sums:
             hidden = embed(self.bert, ids, types, lengths)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from ....common.errors import Finding, TrainnbError
 from ....data.audio.clips import Clips
-from ....data.audio.corpus import Corpus
-from .model_config import Checkpoint
+from ....data.audio.corpus import AudioCorpus
+from .model_config import Pretrained
 from .scores import mostly_latin
 from .vocabulary import language_code
 from ..settings import Settings
@@ -35,20 +35,20 @@ def prompt_columns(settings: Settings) -> list[str]:
     return list(dict.fromkeys(filter(None, (settings.language_column, settings.task_column, "locale"))))
 
 
-def make_prompt(checkpoint: Checkpoint, language: str | None, task: str | None) -> Prompt:
+def make_prompt(pretrained: Pretrained, language: str | None, task: str | None) -> Prompt:
     """What is not given is what the model was fine-tuned for, or else English and transcribing."""
-    task = task or checkpoint.generation.get("task") or "transcribe"
-    known = language or checkpoint.generation.get("language")
+    task = task or pretrained.generation.get("task") or "transcribe"
+    known = language or pretrained.generation.get("language")
     name = str(known or "en")
-    prefix = checkpoint.vocabulary.prefix(name, task)
-    return Prompt(language_code(name), task, tuple(prefix), not known and checkpoint.vocabulary.multilingual)
+    prefix = pretrained.vocabulary.prefix(name, task)
+    return Prompt(language_code(name), task, tuple(prefix), not known and pretrained.vocabulary.multilingual)
 
 
 def _cells(clips: Clips, column: str | None) -> list[str]:
     return [(cell or "").strip() for cell in clips.column(column)] if column else [""] * len(clips)
 
 
-def row_prompts(clips: Clips, settings: Settings, checkpoint: Checkpoint) -> list[Prompt]:
+def row_prompts(clips: Clips, settings: Settings, pretrained: Pretrained) -> list[Prompt]:
     """The prompt of each clip."""
     columns = (_cells(clips, column) for column in (settings.language_column, "locale", settings.task_column))
     made: dict[tuple[str | None, str | None], Prompt] = {}
@@ -57,7 +57,7 @@ def row_prompts(clips: Clips, settings: Settings, checkpoint: Checkpoint) -> lis
         asked = language or settings.language or locale or None, task.lower() or settings.task
         if asked not in made:
             try:
-                made[asked] = make_prompt(checkpoint, *asked)
+                made[asked] = make_prompt(pretrained, *asked)
             except TrainnbError as error:
                 if language or task:
                     advice = "To ignore a column, set task.language_column or task.task_column to null."
@@ -70,7 +70,7 @@ def row_prompts(clips: Clips, settings: Settings, checkpoint: Checkpoint) -> lis
     return prompts
 
 # %% ../../../../nbs/tasks/whisper/data/prompts.ipynb #9d44447f
-def prompt_findings(corpus: Corpus, prompts: dict[str, list[Prompt]], settings: Settings) -> list[Finding]:
+def prompt_findings(corpus: AudioCorpus, prompts: dict[str, list[Prompt]], settings: Settings) -> list[Finding]:
     """What a user should know about the prompts of all splits."""
     for usual, column in (("language", settings.language_column), ("task", settings.task_column)):
         if column not in (None, usual) and not any(any(_cells(clips, column)) for clips in corpus.splits.values()):

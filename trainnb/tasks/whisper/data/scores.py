@@ -44,17 +44,17 @@ def normalised(
     from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
     whispers_own = EnglishTextNormalizer(spellings)
-    said: list[str | None] = []
-    heard = []
+    scored_references: list[str | None] = []
+    hypotheses = []
     for reference, hypothesis, in_english in zip(references, hypotheses, english, strict=True):
         own = in_english and mostly_latin(hypothesis if reference is None else reference)
         pair = [
             joined(whispers_own(text).strip() if own else normalise(text, "basic"))
             for text in (reference or "", hypothesis)
         ]
-        said.append(None if reference is None else pair[0])
-        heard.append(pair[1])
-    return said, heard
+        scored_references.append(None if reference is None else pair[0])
+        hypotheses.append(pair[1])
+    return scored_references, hypotheses
 
 # %% ../../../../nbs/tasks/whisper/data/scores.ipynb #7f833719
 def _words(references: Sequence[str | None], hypotheses: Sequence[str]) -> tuple[list[str | None], list[str]]:

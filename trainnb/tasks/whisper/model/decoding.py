@@ -34,7 +34,7 @@ def _greedy(
     prefixes: Sequence[Sequence[int]],
     window: Window,
     rules: Rules,
-    keep_going: Callable[[bool], bool],
+    any_unfinished: Callable[[bool], bool],
     *,
     idle: bool,
 ) -> list[list[int]]:
@@ -49,7 +49,7 @@ def _greedy(
     rows = list(range(len(waves)))
     unfinished = set() if idle else set(rows)
     for step in range(rules.max_new_tokens):
-        if not keep_going(bool(unfinished)):
+        if not any_unfinished(bool(unfinished)):
             break
         logits = model(tokens, cache=cache, **({} if step else audio))
         chosen = logits.index_fill(1, never if step else torch.cat([never, not_first]), -torch.inf).argmax(dim=1)
@@ -76,15 +76,15 @@ def generate(
     rules: Rules,
     *,
     batch_size: int,
-    keep_going: Callable[[bool], bool] = bool,
+    any_unfinished: Callable[[bool], bool] = bool,
 ) -> list[list[list[int]]]:
     """For each clip, the tokens generated after its prefix for each of its pieces, without the end token."""
     waiting = [(clip, piece) for clip, wave in enumerate(waves) for piece in pieces(wave, window)]
     written: list[list[list[int]]] = [[] for _ in waves]
-    while keep_going(bool(waiting)):
+    while any_unfinished(bool(waiting)):
         batch, waiting = waiting[:batch_size], waiting[batch_size:]
         clips, parts = zip(*batch or [(0, np.zeros(1, dtype=np.float32))], strict=True)
-        found = _greedy(model, parts, [prefixes[clip] for clip in clips], window, rules, keep_going, idle=not batch)
+        found = _greedy(model, parts, [prefixes[clip] for clip in clips], window, rules, any_unfinished, idle=not batch)
         for (clip, _), tokens in zip(batch, found, strict=False):
             written[clip].append(tokens)
     return written

@@ -14,7 +14,7 @@ from typing import Any
 from transformers import GenerationConfig, WhisperConfig, WhisperFeatureExtractor
 
 from ....common.errors import TrainnbError
-from ..data.model_config import FLOOR_KEY, POSITIONS_A_SECOND, Checkpoint
+from ..data.model_config import FLOOR_KEY, POSITIONS_A_SECOND, Pretrained
 from ..data.prompts import Prompt
 from .decoding import Rules
 
@@ -22,10 +22,10 @@ from .decoding import Rules
 _ELSEWHERE = ("torch_dtype", "_name_or_path", "forced_decoder_ids", "max_length", FLOOR_KEY)
 
 
-def stock_config(checkpoint: Checkpoint, *, dropout: float | None = None) -> Any:
+def stock_config(pretrained: Pretrained, *, dropout: float | None = None) -> Any:
     """transformers' configuration, with the vocabulary's own special tokens."""
-    start, end = checkpoint.vocabulary.start, checkpoint.vocabulary.end
-    values = {"pad_token_id": end} | {key: value for key, value in checkpoint.config.items() if key not in _ELSEWHERE}
+    start, end = pretrained.vocabulary.start, pretrained.vocabulary.end
+    values = {"pad_token_id": end} | {key: value for key, value in pretrained.config.items() if key not in _ELSEWHERE}
     values |= {"decoder_start_token_id": start, "bos_token_id": end, "eos_token_id": end}
     values |= {"suppress_tokens": None, "begin_suppress_tokens": None}
     values |= {"encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0, "apply_spec_augment": False}
@@ -38,26 +38,26 @@ def stock_config(checkpoint: Checkpoint, *, dropout: float | None = None) -> Any
         raise TrainnbError(f"The model's configuration is not valid: {error}", field="model") from None
 
 # %% ../../../../nbs/tasks/whisper/model/export.ipynb #e63a27bd
-def decoding_rules(checkpoint: Checkpoint, *, taught: Collection[int] = (), max_new_tokens: int | None = None) -> Rules:
+def decoding_rules(pretrained: Pretrained, *, taught: Collection[int] = (), max_new_tokens: int | None = None) -> Rules:
     """The checkpoint's rules, for weights that were trained on the tokens `taught`."""
-    limit = min(checkpoint.room, max_new_tokens or checkpoint.room)
-    suppress = tuple(token for token in checkpoint.suppressed("suppress_tokens") if token not in taught)
-    first = checkpoint.suppressed("begin_suppress_tokens")
-    return Rules(checkpoint.vocabulary.end, limit, suppress, first)
+    limit = min(pretrained.room, max_new_tokens or pretrained.room)
+    suppress = tuple(token for token in pretrained.suppressed("suppress_tokens") if token not in taught)
+    first = pretrained.suppressed("begin_suppress_tokens")
+    return Rules(pretrained.vocabulary.end, limit, suppress, first)
 
 
-def _generation_config(checkpoint: Checkpoint, rules: Rules, prompts: Collection[Prompt]) -> Any:
+def _generation_config(pretrained: Pretrained, rules: Rules, prompts: Collection[Prompt]) -> Any:
     from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-    vocabulary, special = checkpoint.vocabulary, checkpoint.vocabulary.special
+    vocabulary, special = pretrained.vocabulary, pretrained.vocabulary.special
     stale = ("forced_decoder_ids", "language", "task", "_from_model_config")
-    values = {key: value for key, value in checkpoint.generation.items() if key not in stale}
+    values = {key: value for key, value in pretrained.generation.items() if key not in stale}
     values |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), vocabulary.end)
     values |= {
         "decoder_start_token_id": vocabulary.start,
         "no_timestamps_token_id": special["notimestamps"],
         "is_multilingual": vocabulary.multilingual,
-        "max_length": checkpoint.config["max_target_positions"],
+        "max_length": pretrained.config["max_target_positions"],
         "num_beams": 1,  # As it was scored. Left to itself, a pipeline searches with five.
         "suppress_tokens": list(rules.suppress) or None,
         "begin_suppress_tokens": list(rules.suppress_first) or None,
@@ -72,14 +72,14 @@ def _generation_config(checkpoint: Checkpoint, rules: Rules, prompts: Collection
 
 # %% ../../../../nbs/tasks/whisper/model/export.ipynb #72f7a6c5
 def save_settings(
-    folder: Path, checkpoint: Checkpoint, config: Any, rules: Rules, prompts: Collection[Prompt], floor: float | None
+    folder: Path, pretrained: Pretrained, config: Any, rules: Rules, prompts: Collection[Prompt], floor: float | None
 ) -> None:
     """Write all of a model's folder but the weights. `floor` is that of the shortened encoder it was trained with."""
     WhisperConfig.from_dict(config.to_dict() | ({} if floor is None else {FLOOR_KEY: floor})).save_pretrained(folder)
-    _generation_config(checkpoint, rules, prompts).save_pretrained(folder)
+    _generation_config(pretrained, rules, prompts).save_pretrained(folder)
     seconds = config.max_source_positions // POSITIONS_A_SECOND
     WhisperFeatureExtractor(feature_size=config.num_mel_bins, chunk_length=seconds).save_pretrained(folder)
-    tokenizer = checkpoint.vocabulary.tokenizer
+    tokenizer = pretrained.vocabulary.tokenizer
     tokenizer.save_pretrained(folder)
     if tokenizer.english_spelling_normalizer:  # transformers reads this file, but does not write it.
         (folder / "normalizer.json").write_text(json.dumps(tokenizer.english_spelling_normalizer), encoding="utf-8")

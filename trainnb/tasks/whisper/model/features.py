@@ -40,8 +40,8 @@ class Window:
         """The encoder's positions for a clip of this many samples."""
         if self.floor_seconds is None:
             return self.positions
-        heard = max(samples + _TRAILING_SILENCE, round(self.floor_seconds * SAMPLE_RATE))
-        return min(-(-heard // _SAMPLES_A_POSITION), self.positions)
+        needed = max(samples + _TRAILING_SILENCE, round(self.floor_seconds * SAMPLE_RATE))
+        return min(-(-needed // _SAMPLES_A_POSITION), self.positions)
 
 # %% ../../../../nbs/tasks/whisper/model/features.ipynb #195c226e
 @cache

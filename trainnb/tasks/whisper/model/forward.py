@@ -21,10 +21,10 @@ from transformers import WhisperForConditionalGeneration
 from ....models import packed_attention, speech_layers
 from ....models.cpu_ops import dropout
 from ....models.huggingface import checkpoint_activations
-from ....models.recompute import remade
+from ....models.recompute import recompute
 
 # %% ../../../../nbs/tasks/whisper/model/forward.ipynb #858bac07
-class _Clips(speech_layers.Packing):
+class _Clips(speech_layers.FramePacking):
     """A batch's positions. Clips of one length need no `mask`, and are padded by a mere view."""
 
     def __init__(self, positions: Sequence[int], device: torch.device) -> None:
@@ -58,16 +58,20 @@ def _attend(attention: Any, queries: Tensor, keys: Tensor, values: Tensor, **mas
     return mixed.transpose(1, 2).flatten(2)
 
 # %% ../../../../nbs/tasks/whisper/model/forward.ipynb #91bdb218
-def _feed_forward(layer: Any, states: Tensor, *, lean: bool = False) -> Tensor:
+def _feed_forward(layer: Any, states: Tensor, *, recompute_activation: bool = False) -> Tensor:
     wide = layer.fc1(layer.final_layer_norm(states))
     active = layer.activation_fn(wide)
     # `forward` and not the module, whose hooks would show a sharded engine one more pass.
-    with remade(active, partial(layer.activation_fn.forward, wide.detach())) if lean else nullcontext():
+    with (
+        recompute(active, partial(layer.activation_fn.forward, wide.detach()))
+        if recompute_activation
+        else nullcontext()
+    ):
         narrow = layer.fc2(dropout(active, layer.activation_dropout, layer.training))
     return states + dropout(narrow, layer.dropout, layer.training)
 
 # %% ../../../../nbs/tasks/whisper/model/forward.ipynb #a6b101fa
-def _encoder_layer(layer: Any, states: Tensor, clips: _Clips, lean: bool) -> Tensor:
+def _encoder_layer(layer: Any, states: Tensor, clips: _Clips, recompute_activation: bool) -> Tensor:
     attention, normed = layer.self_attn, layer.self_attn_layer_norm(states)
     parts = attention.q_proj(normed), attention.k_proj(normed), attention.v_proj(normed)
     if clips.mask is None:
@@ -76,7 +80,11 @@ def _encoder_layer(layer: Any, states: Tensor, clips: _Clips, lean: bool) -> Ten
     else:
         queries, keys, values = (part.unflatten(1, (attention.num_heads, -1)) for part in parts)
         mixed = clips.attend(queries, keys, values, attention.dropout * layer.training).flatten(1)
-    states = _feed_forward(layer, states + dropout(attention.out_proj(mixed), layer.dropout, layer.training), lean=lean)
+    states = _feed_forward(
+        layer,
+        states + dropout(attention.out_proj(mixed), layer.dropout, layer.training),
+        recompute_activation=recompute_activation,
+    )
     if states.dtype == torch.float16:  # The large checkpoints come close to overflowing here.
         limit = torch.finfo(torch.float16).max - 1000
         return states.clamp(-limit, limit)
@@ -96,8 +104,8 @@ def _decoder_layer(layer: Any, states: Tensor, audio: tuple[Tensor, _Clips] | No
     states = states + dropout(own.out_proj(mixed), layer.dropout, layer.training)
 
     if audio is not None:
-        heard, clips = audio
-        keys, values = _heads(cross, clips.pad(cross.k_proj(heard))), _heads(cross, clips.pad(cross.v_proj(heard)))
+        encoded, clips = audio
+        keys, values = _heads(cross, clips.pad(cross.k_proj(encoded))), _heads(cross, clips.pad(cross.v_proj(encoded)))
         # Generation reads these once for every token, which is quicker head by head.
         pairs[cross] = (keys, values) if cache is None else (keys.contiguous(), values.contiguous())
     mask = audio[1].mask if audio is not None else cache and cache.mask
