@@ -6,6 +6,7 @@ import pytest
 
 import trainnb
 from trainnb.common.errors import missing_extra
+from trainnb.rundir.files import RunDir
 from trainnb.training.metrics.trackers import Trackers
 
 
@@ -36,19 +37,19 @@ def logged_steps(logs):
 def test_a_missing_package_is_reported_and_the_other_tracker_goes_on(job, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     warnings = []
-    finish(Trackers(job, tmp_path, warn=warnings.append))
+    finish(Trackers(job, RunDir(tmp_path), warn=warnings.append))
     assert len(warnings) == 1 and missing_extra("wandb", "wandb") in warnings[0]
-    assert logged_steps(tmp_path) == [2, 3]
+    assert logged_steps(tmp_path / "logs") == [2, 3]
 
 
 def test_a_tracker_that_breaks_half_way_is_reported_once(job, tmp_path):
     import wandb
 
     warnings = []
-    trackers = Trackers(job, tmp_path, warn=warnings.append)
+    trackers = Trackers(job, RunDir(tmp_path), warn=warnings.append)
     trackers.log({"step": 1, "loss": 1.0})
     assert not warnings
     wandb.teardown()  # Ends the client's service process.
     finish(trackers)
     assert len(warnings) == 1 and "Weights & Biases failed" in warnings[0]
-    assert logged_steps(tmp_path) == [1, 2, 3]
+    assert logged_steps(tmp_path / "logs") == [1, 2, 3]

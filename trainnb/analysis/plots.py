@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .breakdown import LABELS, Breakdown
-from .figures.curves import draw, notice, panels, scale_times, validation_scores
+from .figures.curves import draw, notice, panels, scale_times
 from .logs.file import Log
 from .speed import Speed
 from ..common.formatting import format_number
@@ -44,6 +44,12 @@ def _mark_speed(axes: Axes, seconds: pd.Series, speed: Speed) -> None:
         axes.legend(frameon=False, ncols=2, loc="upper right", borderaxespad=0)
 
 
+def _validation_loss(log: Log) -> pd.Series | None:
+    losses = {entry["step"]: entry["eval"].get("loss") for entry in log.facts.evaluations}
+    found = {step: loss for step, loss in losses.items() if isinstance(loss, float)}
+    return pd.Series(found) if found else None
+
+
 def plot_throughput(log: Log, speed: Speed, breakdown: Breakdown | None = None) -> Figure:
     """Loss, learning rate and step time, and for trainnb's runs where the time went."""
     curves = {title: curve for title in _CURVES if len(curve := _curve(log, title))}
@@ -53,7 +59,7 @@ def plot_throughput(log: Log, speed: Speed, breakdown: Breakdown | None = None) 
     figure, made = panels([*curves, *(["Where the time went"] if parts else [])])
     for axes, (title, curve) in zip(made, curves.items(), strict=False):
         draw(axes, curve, smooth=title == "Loss", label="training" if title == "Loss" else None)
-        validation = validation_scores(pd.DataFrame(log.facts.evaluations)).get("loss")
+        validation = _validation_loss(log)
         if title == "Loss" and validation is not None:
             draw(axes, validation.sort_index(), color="C1", label="validation")
             axes.legend(frameon=False)

@@ -6,14 +6,15 @@
 __all__ = ['RunTable', 'compare']
 
 # %% ../../nbs/api/comparison.ipynb #9a6e79f5
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .run import Run
 from ..common.errors import Finding, TrainnbError
-from ..config.display import format_value, leaves
+from ..config.display import differing_fields, leaves
+from ..config.job import Job
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,20 +41,14 @@ class RunTable:
         return pd.DataFrame(self.rows, columns=self.columns).set_index("run")
 
 
-def _differing(settings: Sequence[dict[str, Any]]) -> list[str]:
-    """The fields that do not have one value in all the jobs that have them. Each run has its own copy of a profile."""
-    paths = dict.fromkeys(path for values in settings for path in values if path not in ("run_dir", "cluster"))
-    return [path for path in paths if len({format_value(values[path]) for values in settings if path in values}) > 1]
-
-
 def compare(paths: Mapping[str, Path], latest: Callable[[str], Mapping[str, float]] = lambda name: {}) -> RunTable:
     """The runs in `paths`, by name. A finished run has the scores of the weights that it kept, another its `latest`."""
     rows: dict[str, dict[str, Any]] = {}
-    settings, problems = dict[str, dict[str, Any]](), list[Finding]()
+    jobs, problems = dict[str, Job](), list[Finding]()
     for name, path in paths.items():
         try:
             run = Run(path)
-            status, summary, settings[name] = run.status, run.summary or {}, leaves(run.job)
+            status, summary, jobs[name] = run.status, run.summary or {}, run.job
         except TrainnbError as error:
             problems.append(Finding("warning", None, f"{name}: {error}"))
             rows[name] = {"run": name, "state": "unreadable", "step": None}
@@ -62,7 +57,8 @@ def compare(paths: Mapping[str, Path], latest: Callable[[str], Mapping[str, floa
         scores = {f"eval.{score}": value for score, value in found.items() if isinstance(value, float)}
         rows[name] = {"run": name, "state": status["state"], "step": status["step"], **scores}
         rows[name]["samples/s"] = summary.get("samples_per_second")
-    columns = _differing(list(settings.values()))
-    for name, values in settings.items():
+    columns = differing_fields(jobs.values())
+    for name, job in jobs.items():
+        values = leaves(job)
         rows[name] |= {column: values.get(column) for column in columns}
     return RunTable(list(rows.values()), problems)

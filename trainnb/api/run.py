@@ -102,8 +102,9 @@ class Run:
     def plot(self) -> "Figure":
         """Loss, validation scores, learning rate and step time."""
         from trainnb.analysis.figures.curves import plot_run
+        from trainnb.rundir.history import History
 
-        return plot_run(LogTail(self._files.metrics).records())
+        return plot_run(History(self._files.metrics).update())
 
     def plot_confusion(self, split: str = "validation") -> "Figure":
         """A classifier's confusion matrix, on the validation split or a labelled test split."""

@@ -24,7 +24,7 @@ from ..cluster.submit.dispatch import SubmitRequest, dispatch, layout_to_submit
 from ..cluster.submit.recipe import Recipe, read_recipe
 from ..cluster.submit.status import Submission, is_active
 from ..common.errors import TrainnbError
-from ..config.display import format_value, leaves
+from ..config.display import differing_fields, format_value, leaves
 from ..config.files import job_yaml, load_job
 from ..config.job import Job
 from ..config.plan import Layout
@@ -117,10 +117,10 @@ def make_request(
 
 
 def _changes(then: Job, now: Job) -> list[str]:
-    """Every field that differs, the layout and the length too. A submitted job has its own copy of the profile."""
-    old, new = ({path: format_value(value) for path, value in leaves(job).items()} for job in (then, now))
-    paths = [path for path in old if old[path] != new.get(path, old[path]) and path not in ("run_dir", "cluster")]
-    return [f"{path} was {old[path]} and is now {new[path]}" for path in paths]
+    """Every field that differs, the layout and the length too."""
+    old, new = leaves(then), leaves(now)
+    paths = differing_fields([then, now])
+    return [f"{path} was {format_value(old[path])} and is now {format_value(new[path])}" for path in paths]
 
 
 def needs_dispatch(request: SubmitRequest, finished: bool) -> bool:

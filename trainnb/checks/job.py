@@ -10,8 +10,6 @@ import importlib.util
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
-from importlib import metadata
 
 from ..cluster.site.schema import Profile
 from ..common.errors import Finding, missing_extra
@@ -20,6 +18,7 @@ from ..config.fields import walk
 from ..config.job import Job
 from ..config.plan import Layout, Plan
 from ..config.rules import batch_covers_workers, checkpoint_within_run, loaders_within_cores
+from ..rundir.environment import installed_version
 
 # %% ../../nbs/checks/job.ipynb #f841fed5
 def check_arithmetic(job: Job, plan: Plan) -> Iterator[Finding | None]:
@@ -79,11 +78,10 @@ def check_machine(job: Job, *, accelerator: bool) -> Iterator[Finding]:
     for field, package, wanted in needs if job.cluster is None else ():
         if wanted and importlib.util.find_spec(package) is None:
             yield Finding("error" if field == "zero_stage" else "warning", field, missing_extra(package, package))
-    with suppress(metadata.PackageNotFoundError):
-        version, oldest = metadata.version("torch"), ".".join(map(str, OLDEST_TORCH))
-        if job.cluster is None and tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TORCH:
-            message = f"torch {version} is older than {oldest}, the oldest that trainnb supports. Upgrade it."
-            yield Finding("warning", None, message)
+    version, oldest = installed_version("torch"), ".".join(map(str, OLDEST_TORCH))
+    if version and job.cluster is None and tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TORCH:
+        message = f"torch {version} is older than {oldest}, the oldest that trainnb supports. Upgrade it."
+        yield Finding("warning", None, message)
 
 
 def check_loaders(job: Job, layout: Layout, site: Profile) -> Finding | None:

@@ -23,15 +23,9 @@ from ..cluster.slurm.commands import SlurmError, call, has_slurm
 from ..common.errors import Finding, missing_extra
 from ..config.job import Job
 from ..data.cache import cache_root
-from ..rundir.environment import describe_environment
+from ..rundir.environment import describe_environment, installed_version
 
 # %% ../../nbs/doctor/installation.ipynb #f69fe237
-def _installed(name: str) -> str | None:
-    with suppress(metadata.PackageNotFoundError):
-        return metadata.version(name)
-    return None
-
-
 def check_packages(requirements: Iterable[str], extras: Iterable[str]) -> Iterator[Finding]:
     """Packages that are missing or out of range. `requirements` are spelled as in a package's metadata."""
     parsed, seen = [Requirement(text) for text in requirements], set()
@@ -40,7 +34,7 @@ def check_packages(requirements: Iterable[str], extras: Iterable[str]) -> Iterat
             if wanted.name in seen or wanted.marker and not wanted.marker.evaluate({"extra": extra}):
                 continue
             seen.add(wanted.name)
-            version, fix = _installed(wanted.name), f"Run: pip install '{wanted.name}{wanted.specifier}'"
+            version, fix = installed_version(wanted.name), f"Run: pip install '{wanted.name}{wanted.specifier}'"
             if version is None and extra:
                 yield Finding("note", "extras", f"Optional: {extra}. {missing_extra(wanted.name, extra)}")
                 break
@@ -91,7 +85,7 @@ def check_installation(job: Job) -> Iterator[Finding]:
     """All of the above. Without a profile `submit` goes to any Slurm that is there; with one, the smoke test tells."""
     versions = ", ".join(f"{name} {version}" for name, version in describe_environment()["versions"].items())
     yield Finding("note", "versions", f"{versions}\nin {sys.prefix}")
-    if _installed("trainnb"):  # A copy on PYTHONPATH has no record of its requirements.
+    if installed_version("trainnb"):  # A copy on PYTHONPATH has no record of its requirements.
         extras = metadata.metadata("trainnb").get_all("Provides-Extra", [])
         yield from check_packages(metadata.requires("trainnb") or [], sorted(set(extras) - {"all", "dev"}))
     yield from (replace(finding, field="versions") for finding in check_machine(job, accelerator=True))

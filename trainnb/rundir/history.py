@@ -24,7 +24,7 @@ Numbers = NDArray[np.float64]
 Curve = tuple[ArrayLike, ArrayLike]
 """Steps, and the value at each."""
 
-_COLUMNS = ("step", "loss", "step_seconds", "samples")
+_COLUMNS = ("step", "loss", "step_seconds", "samples", "learning_rate")
 _BLOCK_BYTES, _BACKLOG_BYTES = 1 << 23, 1 << 20
 
 
@@ -98,9 +98,13 @@ class History:
     def _column(self, name: str) -> Numbers:
         return self._table[_COLUMNS.index(name), : self._size]
 
+    def curve(self, name: str) -> Curve:
+        """`loss`, `learning_rate`, `step_seconds` or `samples`, by step."""
+        return self._column("step"), self._column(name)
+
     @property
     def loss(self) -> Curve:
-        return self._column("step"), self._column("loss")
+        return self.curve("loss")
 
     @property
     def throughput(self) -> Curve:

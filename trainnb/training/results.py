@@ -63,9 +63,8 @@ def _export(run: RunDir, trainer: Trainer) -> None:
 # %% ../../nbs/training/results.ipynb #1abc3ff1
 def _write_predictions(run: RunDir, trainer: Trainer, results: dict[str, Evaluation]) -> None:
     task, trackers = trainer.phase.task, trainer.logger.trackers
-    for (
-        stale
-    ) in run.written_predictions():  # Of this run, before it was lengthened. Some have its score in their names.
+    # Those of this run before it was lengthened. Some have its score in their names.
+    for stale in run.written_predictions():
         stale.unlink()
     for split, path in run.predictions_of(list(results)).items():
         lines = [task.prediction(split, row, record) for row, record in enumerate(results[split].records)]
@@ -118,6 +117,6 @@ def finish(run: RunDir, trainer: Trainer) -> None:
         _export(run, trainer)
         if trainer.dist.is_main:
             _write_predictions(run, trainer, results)
-            if trainer.logger.dllogger:
-                trainer.logger.dllogger.finish(trainer.state.timed_samples, trainer.state.timed_seconds)
+            if trainer.logger.trackers:
+                trainer.logger.trackers.finish(trainer.state.timed_samples, trainer.state.timed_seconds)
             write_json(run.summary, _summary(run, trainer, results, step) | timing)

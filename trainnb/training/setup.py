@@ -24,7 +24,6 @@ from .batches import Phase
 from .checkpoint.manager import CheckpointManager, initial_weights, load_buffers, restore
 from .engines.base import Engine, Weights
 from .engines.ddp import TorchEngine
-from .metrics.dllogger import DLLogger
 from .metrics.logger import MetricsLogger
 from .metrics.timing import Timer
 from .results import finish
@@ -91,17 +90,13 @@ def run_training(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, lo
     if every[-1].end:
         engine.create_moments()
     state = _restored_state(run, engine, checkpoint)
-    logger = MetricsLogger(run, job, state.step, is_main=dist.is_main, alive=watchdog.alive)
+    plans = [phase.plan for phase in every]
+    logger = MetricsLogger(run, job, plans, state.step, is_main=dist.is_main, alive=watchdog.alive)
     try:
-        if job.dllogger and dist.is_main:
-            plans = [phase.plan for phase in every]
-            logger.dllogger = DLLogger(run.dllogger, job.model_dump(mode="json"), plans, state.step)
         if stored:
             load_buffers(engine, stored, logger.note)
-        checkpoints, timer = (
-            CheckpointManager(run, job, engine, dist, logger.heartbeat),
-            Timer(job, run, dist, device, state.step),
-        )
+        checkpoints = CheckpointManager(run, job, engine, dist, logger.heartbeat)
+        timer = Timer(job, run, dist, device, state.step)
         own = checkpoint is not None and checkpoint.path.parent == run.checkpoints
         trainer = Trainer(
             every,

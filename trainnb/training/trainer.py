@@ -81,12 +81,8 @@ class Trainer:
         self.saved_step = state.step if saved else 0
         self.first_step = state.step
         if state.timed_on != dist.world_size and state.step < phases[-1].end:
-            state.timed_on, state.timed_samples, state.timed_tokens, state.timed_seconds = (
-                dist.world_size,
-                0,
-                0,
-                0,
-            )
+            state.timed_on = dist.world_size
+            state.timed_samples = state.timed_tokens = state.timed_seconds = 0
         self.unread: list[_Update] = []
         self.loss_is_finite = True
         self.validation: Evaluation | None = None

@@ -37,11 +37,8 @@ class Transcriber:
 
     def __init__(self, folder: Path) -> None:
         config = read_object(folder / "config.json")
-        self.sizes, self.decoding, self.vocabulary = (
-            read_architecture(config),
-            config["decoding"],
-            read_vocabulary(folder),
-        )
+        self.sizes, self.decoding = read_architecture(config), config["decoding"]
+        self.vocabulary = read_vocabulary(folder)
         with meta_parameters():
             self.model = use_cpu_kernels(SpeechModel(self.sizes, config["vocab_size"])).eval()
         fill(self.model, InitialWeights(lambda: self.model, folder, seed=0))

@@ -21,8 +21,9 @@ from ...config.job import Job
 from ...models.weights import fill
 from ...tasks.base import Task
 from .base import Engine, TaskModule, Weights
+from .zero_shards import zero3_share, zero_partition
 from ..optim.build import make_optimizer, parameter_groups
-from ..optim.lamb import Lamb, zero_partition
+from ..optim.lamb import Lamb
 from ..runtime.devices import Device
 from ..runtime.distributed import DistContext
 
@@ -171,9 +172,9 @@ class ZeroEngine(DeepSpeedEngine):
         else:
             # The `full` setters fail on a tensor whose size the workers do not divide, so cut the share here.
             setter = zero.safe_set_local_optimizer_state if moment else zero.safe_set_local_fp32_param
-            size = parameter.ds_tensor.numel()
-            value = value.flatten()[self.dist.rank * size :][:size]
-            value = nn.functional.pad(value, (0, size - len(value)))
+            share = zero3_share(parameter, self.dist.rank)
+            padding = parameter.ds_tensor.numel() - len(share)
+            value = nn.functional.pad(value.flatten()[share.start : share.stop], (0, padding))
         setter(parameter, value, *([moment] if moment else []))
 
     def _whole(self, parameter: nn.Parameter | None, writer: int | None) -> Any:

@@ -16,6 +16,7 @@ from typing import Any
 from ...common.atomic import write_atomically
 from ...config.plan import Plan
 from ...rundir.files import to_json
+from .base import Tracker
 
 # %% ../../../nbs/training/metrics/dllogger.ipynb #a47790c7
 def _entries(path: Path, step: int) -> Iterator[dict[str, Any]]:
@@ -30,7 +31,7 @@ def _entries(path: Path, step: int) -> Iterator[dict[str, Any]]:
                 yield entry
 
 
-class DLLogger:
+class DLLogger(Tracker):
     """Writes `path` for a run whose phases have these `plans`, and which goes on after update `step`."""
 
     def __init__(self, path: Path, settings: Mapping[str, Any], plans: Sequence[Plan], step: int) -> None:
@@ -53,20 +54,18 @@ class DLLogger:
         with open(self.path, "a", encoding="utf-8") as file:
             file.write("DLLL " + to_json({**times, "type": "LOG", "step": step, "data": data}))
 
-    def log(self, record: Mapping[str, Any]) -> None:
-        """Copy a line of `metrics.jsonl`. The format has no evaluations."""
-        if "loss" not in record:
+    def log(self, step: int, values: dict[str, float]) -> None:
+        """The format has no evaluations."""
+        if "train/loss" not in values:
             return
-        self.loss, inside = record["loss"], record["step"]
+        self.loss, inside = values["train/loss"], step
         for plan in self.plans:
             if inside <= (plan.total_steps or 0):
                 break
             inside -= plan.total_steps or 0
-        data = {"average_loss": self.loss, "step_loss": self.loss, "learning_rate": record["learning_rate"]}
-        last = record["step"] == sum(each.total_steps or 0 for each in self.plans)
-        self._write(
-            [(inside - 1) // (plan.steps_per_epoch or 1), record["step"]], {"final_loss": self.loss} if last else data
-        )
+        data = {"average_loss": self.loss, "step_loss": self.loss, "learning_rate": values["train/learning_rate"]}
+        last = step == sum(each.total_steps or 0 for each in self.plans)
+        self._write([(inside - 1) // (plan.steps_per_epoch or 1), step], {"final_loss": self.loss} if last else data)
 
     def finish(self, samples: float, seconds: float) -> None:
         """Write the summary, given the `samples` and `seconds` of the updates that were timed."""

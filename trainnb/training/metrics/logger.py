@@ -7,23 +7,24 @@ __all__ = ['MetricsLogger']
 
 # %% ../../../nbs/training/metrics/logger.ipynb #e0a5ce22
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...config.job import Job
+from ...config.plan import Plan
 from ...rundir.files import RunDir, to_json
 from ..checkpoint.manager import writing
-from .dllogger import DLLogger
 from .trackers import Trackers
 
 # %% ../../../nbs/training/metrics/logger.ipynb #5176c5cd
 class MetricsLogger:
     """Writes on the main worker, and does nothing on the others. `alive` is called at each sign of progress."""
 
-    def __init__(self, run: RunDir, job: Job, step: int, *, is_main: bool, alive: Callable[[], None]) -> None:
+    def __init__(
+        self, run: RunDir, job: Job, plans: Sequence[Plan], step: int, *, is_main: bool, alive: Callable[[], None]
+    ) -> None:
         self.run, self.is_main, self.alive = run, is_main, alive
-        self.trackers = Trackers(job, run.logs, step, warn=run.note) if is_main else None
-        self.dllogger: DLLogger | None = None
+        self.trackers = Trackers(job, run, plans, step, warn=run.note) if is_main else None
         self.status: dict[str, Any] = {"step": step}
         self.written_at = 0.0
         if is_main:
@@ -33,8 +34,6 @@ class MetricsLogger:
         if self.trackers:
             with writing(self.run.metrics.name, self.run.path), open(self.run.metrics, "a", encoding="utf-8") as file:
                 file.write(to_json(record))
-                if self.dllogger:
-                    self.dllogger.log(record)
             self.trackers.log(record)
 
     def note(self, message: str) -> None:

@@ -73,9 +73,27 @@ def save_task(task: type) -> Path:
 
 # %% ../../../../nbs/tasks/custom/data/pickling.ipynb #4383ad42
 _MOVED = {
-    "trainnb.config.tasks.custom": "trainnb.tasks.custom.settings",
+    **{
+        f"config.tasks.{kind}": f"tasks.{kind}.settings"
+        for kind in ("asr", "classify", "custom", "pretrain", "whisper")
+    },
+    "config.ebranchformer": "tasks.asr.data.architecture",
+    "data.asr_vocabulary": "tasks.asr.data.vocabulary",
+    "data.whisper_vocabulary": "tasks.whisper.data.vocabulary",
+    "data.whisper_checkpoint": "tasks.whisper.data.model_config",
+    "models.ebranchformer": "tasks.asr.model.encoder",
+    "models.linear": "models.cpu_ops",
+    "models.mask_filler": "tasks.pretrain.inference",
+    "models.pretraining": "tasks.pretrain.model.heads",
+    "models.speech_decoder": "tasks.asr.model.decoder",
+    "models.whisper": "tasks.whisper.model.forward",
+    "models.whisper_features": "tasks.whisper.model.features",
+    "tasks.asr": "tasks.asr.inference",
+    "tasks.classify": "tasks.classify.inference",
+    "tasks.whisper_transcriber": "tasks.whisper.inference",
 }
-"""Today's module for each of format 1. Public names need no entry."""
+"""Today's home of the classes in a job or a loaded model, by their module in format 1. Public names need no entry."""
+_RENAMED = {("data.whisper_checkpoint", "Checkpoint"): "Pretrained"}
 
 
 def _import_if_there(name: str) -> ModuleType | None:
@@ -89,11 +107,14 @@ def _import_if_there(name: str) -> ModuleType | None:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("trainnb.") and name in trainnb.__all__:
-            return getattr(trainnb, name)
         if module.startswith("cloudpickle") and name == "subimport":
             return _import_if_there
-        return super().find_class(_MOVED.get(module, module), name)
+        package, _, inner = module.partition(".")
+        if package == "trainnb" and name in trainnb.__all__:
+            return getattr(trainnb, name)
+        if package == "trainnb" and inner in _MOVED:
+            module, name = f"trainnb.{_MOVED[inner]}", _RENAMED.get((inner, name), name)
+        return super().find_class(module, name)
 
 
 def load_task(path: Path) -> Any:
