@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from common import Measured, isolated, machine, memory_mb, product_seconds, rate, table, updates
+from common import Measured, isolated, machine, matmul_seconds, memory_mb, rate, table, updates
 
 BATCH, MAX_LENGTH, SEED = 32, 128, 42
 TRAINER_MODES = {"padded to 128": 6.0, "dynamic padding": 1.6, "grouped by length": 1.15}  # With our targets.
@@ -124,7 +124,7 @@ def bound(config: dict[str, Any], tokens: int, precision: str, onednn: bool) -> 
             + [(queries, width, inner), (queries, inner, width)]
         )
 
-    return BATCH / product_seconds(layer(tokens) * (layers - 1) + layer(BATCH), precision, onednn=onednn)
+    return BATCH / matmul_seconds(layer(tokens) * (layers - 1) + layer(BATCH), precision, onednn=onednn)
 
 
 def prepared(args: argparse.Namespace) -> None:

@@ -43,8 +43,8 @@ class NowhereShown:
 
 def settle(editor: Editor) -> None:
     """Wait until the form shows the full check."""
-    assert editor.widget and editor._outlook
-    editor._outlook.done.wait()
+    assert editor.widget and editor._preview
+    editor._preview.done.wait()
 
 
 def type_batch(editor: Editor, size: int) -> None:

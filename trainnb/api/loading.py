@@ -25,7 +25,7 @@ def load_model(path: str | os.PathLike[str]) -> Any:
     require_readable(about.get("format_version"), folder)
     try:
         task_settings(about.get("task"))
-    except TrainnbError as error:
+    except ValueError as error:
         raise TrainnbError(f"{folder}: {error}") from None
     from transformers.utils import logging
 

@@ -30,7 +30,10 @@ def _absolute(value: Any, location: Location | None) -> Any:
 def _section_type(owner: type[Section], name: str, values: dict[str, Any]) -> type[Section] | None:
     """The class of the section `name`, or None if that field is a leaf."""
     if owner is Job and name == "task":
-        return task_settings(values.get("task", {}).get("kind"))
+        try:
+            return task_settings(values.get("task", {}).get("kind"))
+        except ValueError as error:
+            raise TrainnbError(f"task.kind: {error}", field="task.kind") from None
     annotation = owner.model_fields[name].annotation
     return annotation if isinstance(annotation, type) and issubclass(annotation, Section) else None
 

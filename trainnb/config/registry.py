@@ -48,8 +48,9 @@ def _package(kind: object) -> str:
     if isinstance(kind, str) and kind in _built_in():
         return _built_in()[kind]
     if not isinstance(kind, str) or kind not in _installed():
-        hint = f"{suggest(kind, task_kinds())} A task from another package needs that package installed."
-        raise TrainnbError(f"There is no task of kind {kind!r}. {hint}", field="task.kind")
+        hint = suggest(kind, task_kinds())
+        hint += "" if hint.endswith("?") else " A task from another package needs that package installed."
+        raise TrainnbError(f"there is no task of kind {kind!r}. {hint}", field="task.kind")
     package, *rivals = sorted(_installed()[kind])
     if rivals:
         raise TrainnbError(f"{package} and {rivals[0]} both offer the task {kind!r}. Uninstall one.", field="task.kind")
@@ -64,7 +65,7 @@ def task_module(kind: object, name: str) -> ModuleType:
     except ImportError as error:
         if kind in _built_in():
             raise
-        message = f"The task {kind!r} needs {package}.{name}, which cannot be imported: {error}."
+        message = f"the task {kind!r} needs {package}.{name}, which cannot be imported: {error}."
         raise TrainnbError(f"{message} Fix or reinstall its package.", field="task.kind") from error
 
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from ..common.errors import TrainnbError
 from .fields import Section, setting
 from .registry import task_module
 
@@ -44,7 +45,10 @@ class TaskSettings(Section):
 
 def task_settings(kind: object) -> type[TaskSettings]:
     """The settings of the task called `kind`."""
-    settings: type[TaskSettings] = task_module(kind, "settings").Settings
+    try:
+        settings: type[TaskSettings] = task_module(kind, "settings").Settings
+    except TrainnbError as error:  # pydantic takes a ValueError for a field's fault.
+        raise ValueError(str(error)) from None
     return settings
 
 # %% ../../nbs/config/sections.ipynb #dbc44b45

@@ -103,7 +103,10 @@ def run_smoke_test(job: Job) -> None:
             raise TrainnbError(finding.message)
 
 # %% ../../nbs/doctor/smoke_test.ipynb #0512d537
-_SOURCE = "import trainnb\nfrom trainnb.doctor.smoke_test import perform\n\nperform(trainnb.from_parameters(globals()))"
+_SOURCE = """import trainnb
+from trainnb.doctor.smoke_test import run_smoke_test
+
+run_smoke_test(trainnb.from_parameters(globals()))"""
 
 
 def _submit(job: Job) -> SubmitRequest:

@@ -54,8 +54,8 @@ def broken_commands(launches: Sequence[Launch], record: Record) -> None:
             )
 
 # %% ../../nbs/importer/lint.ipynb #968799d9
-def _hidden_failure(reading: Program, record: Record) -> None:
-    for command in reading.launch.commands:
+def _hidden_failure(program: Program, record: Record) -> None:
+    for command in program.launch.commands:
         if command.piped_to and not command.pipefail and not any("PIPESTATUS" in code for code in record.code):
             last_one = command.piped_to[-1]
             message = (
@@ -65,8 +65,8 @@ def _hidden_failure(reading: Program, record: Record) -> None:
             record.report(Finding("warning", None, message), last_one.place)
 
 
-def _resuming(reading: Program, record: Record) -> None:
-    settings, options = reading.settings, reading.launch.sbatch
+def _resuming(program: Program, record: Record) -> None:
+    settings, options = program.settings, program.launch.sbatch
     resume = given if (given := settings.get("_resume")) and given.value is not False else None
     folder = resume if resume and resume.text and resume.text.string.lower() != "true" else settings.get("run_dir")
     stamps = [mark for mark in folder.text.holes if mark.gap == "clock"] if folder else []
@@ -88,18 +88,18 @@ def _resuming(reading: Program, record: Record) -> None:
         record.report(Finding("warning", "time", message), limit.place)
 
 
-def training_faults(reading: Program, record: Record) -> None:
+def training_faults(program: Program, record: Record) -> None:
     """Report what is wrong with one launch."""
-    settings, launch = reading.settings, reading.launch
-    _hidden_failure(reading, record)
+    settings, launch = program.settings, program.launch
+    _hidden_failure(program, record)
     if (
         (given := settings.get("checkpoint_every"))
         and given.precedence > Precedence.DEFAULT
         and settings.count(given.path)
     ):
-        record.report(checkpoint_within_run(given.value, reading.plan["total_steps"]), given.place)
+        record.report(checkpoint_within_run(given.value, program.plan["total_steps"]), given.place)
     cores, loaders = allocation(launch.slurm).cpus or allocation(launch.sbatch).cpus, settings.count("loader_workers")
-    if cores and loaders and reading.workers.processes:
-        record.report(loaders_within_cores(loaders, reading.workers.processes, cores), settings.place("loader_workers"))
+    if cores and loaders and program.workers.processes:
+        record.report(loaders_within_cores(loaders, program.workers.processes, cores), settings.place("loader_workers"))
     if likelihood(launch) > 1:
-        _resuming(reading, record)
+        _resuming(program, record)

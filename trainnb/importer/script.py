@@ -171,10 +171,10 @@ def _readings(request: _Request, launches: Launches) -> list[Program]:
     if _is_phase2(first):
         message = "this is only the second phase. Set the job's model to the first phase's checkpoint."
         record.report(Finding("note", "model", message), first.program.end)
-    readings = [read_launch(launch, record, request.layout) for launch in chosen]
-    for reading in readings:
-        training_faults(reading, record)
-    return readings
+    programs = [read_launch(launch, record, request.layout) for launch in chosen]
+    for program in programs:
+        training_faults(program, record)
+    return programs
 
 
 def _line_of(finding: Finding) -> int:
@@ -184,19 +184,19 @@ def _line_of(finding: Finding) -> int:
 def _import(request: _Request) -> ImportedScript:
     _require_shell(request.source)
     launches = request.evaluate({})
-    record, readings = launches.record, _readings(request, launches)
+    record, programs = launches.record, _readings(request, launches)
     broken_commands(launches.found, record)
     unused_variables(record)
     for name in sorted(request.variables.keys() - record.used):
         if not name.startswith("SLURM_") and not any(re.search(rf"\b{name}\b", code) for code in record.code):
             record.report(Finding("warning", name, f"{name} was supplied, but the script never reads it."), Mark(0))
-    job = job_of(readings, record) if readings and readings[0].kind else None
-    if readings and not job:
-        program = readings[0].launch.program
+    job = job_of(programs, record) if programs and programs[0].kind else None
+    if programs and not job:
+        program = programs[0].launch.program
         message = f"trainnb has no task like that of {program}, so there is a plan and a profile, but no job."
         record.report(Finding("note", "task", message), program.end)
-    profile = profile_of(readings[0].launch if readings else None, launches.header, record)
-    plans = [reading.plan for reading in readings]
+    profile = profile_of(programs[0].launch if programs else None, launches.header, record)
+    plans = [program.plan for program in programs]
     unknown = dict.fromkeys(plan_of(Settings(record), Workers(None, None, Mark(0))))
     plans = plans or [unknown | {"nodes": allocation(launches.header).nodes}]
     findings = sorted(dict.fromkeys(record.findings), key=lambda one: (_LEVELS.index(one.level), _line_of(one)))

@@ -22,25 +22,25 @@ from .flags.tasks import task_scripts
 from .flags.values import Given
 
 # %% ../../nbs/importer/to_job.ipynb #900168a9
-def _is_local(given: Given, reading: Program) -> bool:
+def _is_local(given: Given, program: Program) -> bool:
     """Whether a value is a path from the script's folder: not a hub's name, nor a file inside the data's folder."""
     if given.value.startswith(".") or given.path == "run_dir":
         return True
     if given.path.startswith("_file."):
-        return not reading.settings.get("data")
+        return not program.settings.get("data")
     if given.path == "data" and not given.label.startswith(("--dataset", "dataset")):
         return True
-    return os.path.exists(os.path.join(reading.launch.directory, given.value))
+    return os.path.exists(os.path.join(program.launch.directory, given.value))
 
 
-def _locate(reading: Program) -> None:
-    settings, launch = reading.settings, reading.launch
+def _locate(program: Program) -> None:
+    settings, launch = program.settings, program.launch
     for given in list(settings.given.values()):
         if isinstance(given.value, str) and re.fullmatch(r"data|model|run_dir|task\.tokenizer|_file\..*", given.path):
             path: Any = str(launch.on_host(given.text)) if given.text.known and given.text else given.value
             if launch.on_host(given.text).holes and not path.startswith("~"):
                 path = ...
-            elif _is_local(given, reading) and HOLE not in launch.directory:
+            elif _is_local(given, program) and HOLE not in launch.directory:
                 path = path if launch.directory == "." or path[:1] == "~" else os.path.join(launch.directory, path)
             settings.given[given.path] = Given(given.path, path, given.label, given.place, given.precedence, given.text)
     for part, usual in {"train": "train", "validation": "dev|validation|valid|val|eval", "test": "test"}.items():
@@ -59,8 +59,8 @@ _FACTORS = ("accumulation_steps", "nodes", "processes")
 _REPORTED = ("nodes", "processes", "micro_batch_size", "max_steps", "epochs", "data", "model")
 
 
-def _complete(reading: Program) -> None:
-    settings, plan, at = reading.settings, reading.plan, reading.launch.program.end
+def _complete(program: Program) -> None:
+    settings, plan, at = program.settings, program.plan, program.launch.program.end
     for path in ("nodes", "processes", "global_batch_size", "micro_batch_size"):
         settings.derive(path, plan[path] or ..., settings.get(path))
     if not plan["global_batch_size"]:
@@ -75,7 +75,7 @@ def _complete(reading: Program) -> None:
         if given.value is ... and not given.path.startswith("_") and given.path not in _REPORTED:
             message = f"{given.path} cannot be taken from {given.label}, so the job has trainnb's default."
             settings.record.report(Finding("note", given.path, message), given.place)
-    own = task_scripts(reading.kind)
+    own = task_scripts(program.kind)
     for finding in own.complete(settings) if own else ():
         settings.record.report(finding, at)
     for path in ("data", "model"):
@@ -87,10 +87,10 @@ def _complete(reading: Program) -> None:
             )
 
 
-def _wanted(reading: Program) -> list[Given]:
-    _locate(reading)
-    _complete(reading)
-    return [one for one in reading.settings.given.values() if not one.path.startswith("_") and one.value is not ...]
+def _wanted(program: Program) -> list[Given]:
+    _locate(program)
+    _complete(program)
+    return [one for one in program.settings.given.values() if not one.path.startswith("_") and one.value is not ...]
 
 # %% ../../nbs/importer/to_job.ipynb #970da211
 def _apply(job: Job, wanted: Sequence[Given], step: Callable[[Job, Given], Job], record: Record) -> Job:
@@ -112,10 +112,10 @@ def _in_last_phase(job: Job, given: Given) -> Job:
     return change(job, later_phases=[*job.later_phases[:-1], {**job.later_phases[-1], given.path: given.value}])
 
 
-def job_of(readings: Sequence[Program], record: Record) -> Job:
+def job_of(programs: Sequence[Program], record: Record) -> Job:
     """The job with one phase for each reading. The first must have a `kind`."""
-    first = _wanted(readings[0])
-    job = make_job({"task.kind": readings[0].kind, "epochs": 1})
+    first = _wanted(programs[0])
+    job = make_job({"task.kind": programs[0].kind, "epochs": 1})
     # `model` and `architecture` clear each other unless they are set together.
     together = {one.path: one.value for one in first if one.path.startswith("architecture")}
     job = _apply(
@@ -126,10 +126,10 @@ def job_of(readings: Sequence[Program], record: Record) -> Job:
     )
     job = change(job, {"model": job.model, **together}) if together else job
     same: dict[str, Any] = {one.path: one.value for one in first}
-    for reading in readings[1:]:
+    for program in programs[1:]:
         wanted = [
             one
-            for one in _wanted(reading)
+            for one in _wanted(program)
             if same.get(one.path, ...) != one.value and one.path not in ("model", "run_dir")
         ]
         job = _apply(change(job, later_phases=[*job.later_phases, {}]), wanted, _in_last_phase, record)

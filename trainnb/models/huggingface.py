@@ -37,7 +37,6 @@ def checkpoint_activations(model: Any) -> None:
     """Have a model recompute its layers' activations in the backward pass."""
     enable = getattr(model, "activation_checkpointing_enable", getattr(model, "gradient_checkpointing_enable", None))
     if enable is None or not getattr(model, "supports_gradient_checkpointing", True):
-        message = "activation_checkpointing needs a model that has gradient_checkpointing_enable, as most of"
-        message += f" transformers' do. {type(model).__name__} has no activation checkpointing, so set it to false."
-        raise TrainnbError(message, field="activation_checkpointing")
+        message = f"{type(model).__name__} has no activation checkpointing (gradient_checkpointing_enable)."
+        raise TrainnbError(f"{message} Set it to false.", field="activation_checkpointing")
     enable()

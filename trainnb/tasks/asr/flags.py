@@ -45,6 +45,7 @@ SCRIPTS = TaskScripts(
     },
     signs="ctc_weight base_encoder_model",
     pattern=r"branchformer",
+    priority=2,
     defaults={"task.ctc_weight": 0, "task.label_smoothing": 0, "task.mask_unknowns": False, "task.max_seconds": 20},
     complete=_complete,
 )

@@ -21,4 +21,5 @@ SCRIPTS = TaskScripts(
     },
     signs="num_labels texta_name",
     pattern=r"^(?!.*(token|image|audio|video)[_-]?class)\S*(classif|glue|xnli)",
+    priority=1,
 )

@@ -22,5 +22,5 @@ SCRIPTS = TaskScripts(
     },
     signs="",
     pattern=r"whisper",
-    priority=1,
+    priority=3,
 )
