@@ -42,6 +42,39 @@ def _custom():
     return Curve.attach(_preset("custom"))
 
 
+def job_that_holds(runs, inputs):
+    """A custom job whose pickle holds what a notebook may have at hand: jobs, an error class and trained models."""
+    import torch
+
+    jobs = [trainnb.Run(run).job for run in runs.values()]
+    models = {task: trainnb.load_model(run) for task, run in runs.items() if task != "custom"}
+    clip, error = str(inputs / "tones" / "1.wav"), trainnb.TrainnbError
+
+    class Distilling(trainnb.CustomTask):
+        name, version, lines = "distilling", 1, "rows"
+
+        def data(self):
+            """A worker refuses to train unless this gives what it gave in the release."""
+            answers = [models["classify"]("球队")["label"], models["pretrain"]("A [MASK].")[0]["token"]]
+            answers += [models["asr"](clip), models["whisper"](clip, language="english")]
+            answers += [job.task.kind for job in jobs] + [issubclass(error, trainnb.TrainnbError)]
+            return {"train": answers}
+
+        def model(self):
+            return torch.nn.Linear(1, 1)
+
+        def collate(self, examples):
+            # In a method that uses `trainnb`, the names `data` and `lines` make cloudpickle import trainnb.data.lines.
+            if not examples:
+                raise trainnb.TrainnbError(f"{self.job.data} has no {self.lines}.")
+            return {"x": torch.ones(len(examples), 1)}
+
+        def loss(self, model, batch):
+            return model(batch["x"]).square().sum()
+
+    return Distilling.attach(_preset("custom"))
+
+
 def make_job(task, inputs):
     """A tiny job of `task`, with the default run directory."""
     if task == "classify":

@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 import transformers.modeling_utils  # noqa: F401  Loaded once, for all workers.
-from release_jobs import STOP, TASKS, describe, make_job, model_outputs, submit
+from release_jobs import STOP, TASKS, describe, job_that_holds, make_job, model_outputs, submit
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import trainnb
@@ -71,6 +71,8 @@ def main(inputs, folder):
         }
     for task in TASKS:
         stored[task]["outputs"] = model_outputs(task, stored[task]["finished"]["path"], inputs)
+    finished = {task: stored[task]["finished"]["path"] for task in TASKS}
+    trainnb.save_job(job_that_holds(finished, inputs), folder / "holding.yaml")
     stored["queued"] = {}
     for purpose in ("waiting", "own code", "present code"):
         with working_in(folder / "queued" / purpose):

@@ -164,6 +164,12 @@ def test_a_pickled_task_resumes_without_being_attached_again(release, copy_of):
     assert_resumes(job, path, release.stored["custom"]["finished"]["path"])
 
 
+def test_a_pickled_task_keeps_the_jobs_and_models_that_it_holds(release, tmp_path):
+    job = trainnb.change(trainnb.load_job(release.folder / "holding.yaml"), run_dir=tmp_path / "run")
+    assert b"trainnb.data.lines" in Path(job.task.code).read_bytes()
+    assert trainnb.train(job).summary["steps"] == STEPS
+
+
 @pytest.mark.parametrize("task", TASKS)
 def test_a_model_gives_the_same_outputs(release, task, inputs):
     stored = release.stored[task]

@@ -10,16 +10,16 @@ from releases import HERE
 from whisper_fixtures import make_checkpoint
 
 import trainnb
-from trainnb.cluster.profiles import load_profile
+from trainnb.cluster.site.files import load_profile
 from trainnb.config.fields import marks, walk
 from trainnb.config.identity import identity_hash
 from trainnb.data.order import derive_seed, micro_batches, shuffled
 from trainnb.data.splits import choose_splits
-from trainnb.data.windows import Span, select
-from trainnb.tasks.asr import make_task as make_asr_task
-from trainnb.tasks.classify import make_task as make_classify_task
-from trainnb.tasks.pretrain import make_task as make_pretrain_task
-from trainnb.tasks.task import Draw
+from trainnb.tasks.asr.task import make_task as make_asr_task
+from trainnb.tasks.base import BatchSeed
+from trainnb.tasks.classify.task import make_task as make_classify_task
+from trainnb.tasks.pretrain.data.shuffle import Span, select
+from trainnb.tasks.pretrain.task import make_task as make_pretrain_task
 
 HASHES = {
     "bert-1.5b-gaudi": "94fd5b7d",
@@ -216,7 +216,7 @@ def test_the_seeds_of_sentence_pairs_and_masks(numpy_seeds, tmp_path, monkeypatc
     task = make_pretrain_task(trainnb.preset("bert-tiny"), tmp_path)
     assert numpy_seeds == [8117395995176255771]
     numpy_seeds.clear()
-    task.splits["train"].batch(np.array([5, 0]), Draw(42, 1, 7))
+    task.splits["train"].batch(np.array([5, 0]), BatchSeed(42, 1, 7))
     assert numpy_seeds == [981122546907752148, 1469335022303076133]
     numpy_seeds.clear()
     task.splits["validation"].batch(np.array([5]), None)

@@ -45,7 +45,7 @@ def normalised(
 
     whispers_own = EnglishTextNormalizer(spellings)
     scored_references: list[str | None] = []
-    hypotheses = []
+    scored_hypotheses = []
     for reference, hypothesis, in_english in zip(references, hypotheses, english, strict=True):
         own = in_english and mostly_latin(hypothesis if reference is None else reference)
         pair = [
@@ -53,8 +53,8 @@ def normalised(
             for text in (reference or "", hypothesis)
         ]
         scored_references.append(None if reference is None else pair[0])
-        hypotheses.append(pair[1])
-    return scored_references, hypotheses
+        scored_hypotheses.append(pair[1])
+    return scored_references, scored_hypotheses
 
 # %% ../../../../nbs/tasks/whisper/data/scores.ipynb #7f833719
 def _words(references: Sequence[str | None], hypotheses: Sequence[str]) -> tuple[list[str | None], list[str]]:
