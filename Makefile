@@ -3,7 +3,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PIP = .venv/bin/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo lab test test-oldest lint export docs
+.PHONY: demo lab test test-fast test-all test-oldest lint export docs
 
 demo: .venv/.installed
 	.venv/bin/papermill recipes/tnews.ipynb out.ipynb --no-progress-bar
@@ -12,13 +12,19 @@ demo: .venv/.installed
 lab: .venv/.installed
 	.venv/bin/jupyter lab
 
-# In its own process, without workers, nbdev-test spends minutes at exit collecting the shell of each notebook.
 # Two tests run at once, and threads that wait for each other on busy cores slow both down severalfold.
 test: export OMP_NUM_THREADS = 1
+# Without cached bytecode, each of a submitted job's processes compiles its snapshot of trainnb anew.
+test: export PYTHONDONTWRITEBYTECODE =
+# In its own process, without workers, nbdev-test spends minutes at exit collecting the shell of each notebook.
 test: .venv/.installed
-	.venv/bin/python -m compileall -q trainnb  # Else, under PYTHONDONTWRITEBYTECODE, every worker compiles it anew.
 	.venv/bin/nbdev-test --n-workers 2 --pause 0
-	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(TIER) $(ARGS)
+
+# The marks are in pyproject.toml. With CI set, `make test` is `make test-all`.
+test-fast: TIER = -m "not slow"
+test-all: TIER = --all
+test-fast test-all: test
 
 test-oldest:
 	PYTHON=$(PYTHON) tools/test-oldest $(ARGS)

@@ -1,13 +1,31 @@
-"""Fixtures that all tests share: a tiny model, a small data set, and the folder with the real data."""
+"""The tiers of tests, and what all share: warm workers, a tiny model, a small data set, and the real data's folder."""
 
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("helpers")
+# Two tests run at once, and threads that wait for each other on busy cores slow both down severalfold.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import warm  # noqa: E402
 from helpers import make_tiny_bert, write_headlines  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_server():
+    with warm.Server().installed() as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def _cold_if_marked(request, warm_server):
+    """This holds for the test and its own fixtures. A run that a module shares is warm, whichever test is first."""
+    warm_server.enabled = not request.node.get_closest_marker("cold")
+    yield
+    warm_server.enabled = True
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -50,10 +68,21 @@ def tiny_job(headlines, tiny_bert):
     return make
 
 
-def pytest_collection_modifyitems(items):
-    """The longest files start first, so that no process is left to run one of them alone at the end."""
-    longest = ("test_cluster", "test_kills", "test_resume", "test_layouts")
-    items.sort(key=lambda item: item.path.stem not in longest)
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests marked `system`, as CI does")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
+def pytest_collection_modifyitems(config, items):
+    everything, weights = config.getoption("--all") or os.environ.get("CI"), Counter()
+    for item in items:
+        if system := item.get_closest_marker("system"):
+            item.add_marker("slow")
+            if not everything:
+                item.add_marker(pytest.mark.skip(reason=f"{system.kwargs['reason']}; `make test-all` runs it"))
+        weights[item.path] += 100 if system else bool(item.get_closest_marker("slow"))
+    # The longest files start first, so that no process is left to run one of them alone at the end.
+    items.sort(key=lambda item: -weights[item.path])
 
 
 @pytest.hookimpl(wrapper=True)

@@ -16,6 +16,19 @@ import trainnb
 REPOSITORY = Path(__file__).parent.parent
 TOPICS = {"100": "球队比赛冠军", "104": "股票银行市场", "106": "学生老师考试"}
 FILLER = "今天的新闻很多人说"
+# Softmax cancels a key's bias, so its true gradient is zero, and Adam makes steps of the rounding errors.
+# By the end of a tensor's name: which part of its last axis is such a bias, from and to.
+KEY_BIASES = {
+    ".key.bias": (0, 1),
+    "query_key_value.bias": (1 / 3, 2 / 3),
+    "cross_key_value.bias": (0, 1 / 2),
+    "attention.distance.weight": (5 / 6, 1),  # What multiplies the slowest cosines, which are 1 across a short clip.
+}
+
+
+def slow(*values, **options):
+    """A case of a parametrized test that `make test-fast` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 def write_headlines(folder, sizes=(45, 13, 7)):
@@ -67,6 +80,13 @@ def weights(run):
     return {name: value for file in Path(run, "model").glob("*.safetensors") for name, value in load_file(file).items()}
 
 
+def last_weights(run):
+    from safetensors.numpy import load_file
+
+    (checkpoint,) = Path(run, "checkpoints").glob(f"step-{updates(run)[-1]['step']:08d}*")
+    return load_file(checkpoint / "model.safetensors")
+
+
 def assert_same_losses(run, reference, tolerance=1e-4):
     """The same steps, with losses within `tolerance` and gradient norms within 0.1%."""
     ours, theirs = updates(run), updates(reference)
@@ -77,6 +97,38 @@ def assert_same_losses(run, reference, tolerance=1e-4):
     assert [record["grad_norm"] for record in ours] == pytest.approx(
         [record["grad_norm"] for record in theirs], rel=1e-3
     )
+
+
+def largest_difference(name, ours, theirs):
+    """Outside the keys' biases."""
+    assert ours.shape == theirs.shape, name
+    difference = abs(ours - theirs)
+    for ending, part in KEY_BIASES.items():
+        if name.endswith(ending):
+            start, stop = (round(fraction * difference.shape[-1]) for fraction in part)
+            difference[..., start:stop] = 0
+    return float(difference.max())
+
+
+def assert_same_training(run, reference):
+    """What any layout must compute in fp32 without dropout: the same losses, gradient norms and weights.
+
+    The exported model can be that of an earlier, better update, so the last checkpoint is compared too.
+    """
+    assert_same_losses(run, reference)
+    for read in (weights, last_weights):
+        ours, theirs = read(run), read(reference)
+        assert ours and ours.keys() == theirs.keys()
+        differences = {name: largest_difference(name, ours[name], theirs[name]) for name in ours}
+        assert {name: difference for name, difference in differences.items() if not difference <= 1e-4} == {}
+
+
+def assert_stopped_and_saved(run_dir, reason):
+    run = trainnb.Run(run_dir)
+    status = run.wait(120)
+    assert (status["state"], status["reason"]) == ("stopped", reason)
+    assert run.checkpoints[0].name == f"step-{status['step']:08d}"
+    assert [record["step"] for record in updates(run)] == list(range(1, status["step"] + 1))
 
 
 def assert_identical(run, reference):

@@ -1,13 +1,12 @@
 """Runs the manual's commands and examples in this process, on stand-ins for the files that they name.
 
 Parsing, recipes, checks, workers and reports are the real ones. What is left out costs seconds each time, and has tests
-of its own: a notebook needs no kernel, a worker is forked from a process that has imported torch, and a submitted job
-runs at once. Every run ends after two updates, and a job for more than two workers stops at its batch script.
+of its own: a notebook needs no kernel, and a submitted job runs at once. Every run ends after two updates, and a job
+for more than two workers stops at its batch script.
 """
 
 import ast
 import json
-import multiprocessing
 import re
 import shlex
 import shutil
@@ -107,19 +106,6 @@ class NoKernel(Engine):
 
 
 papermill_engines.register("no-kernel", NoKernel)
-WORKER = "import os; os.environ.clear(); os.environ.update(env); from trainnb.training.worker import main; main(run)"
-
-
-def fork_worker(run, commands, **options):
-    context = multiprocessing.get_context("forkserver")
-    tasks = [f"trainnb.tasks.{kind}" for kind in ("classify", "pretrain", "asr", "whisper")]
-    context.set_forkserver_preload(["trainnb.training.attempt", *tasks, "torch._dynamo", "pytest"])
-    (command,) = commands
-    worker = context.Process(target=exec, args=(WORKER, {"env": dict(command.env), "run": str(run.path)}))
-    worker.start()
-    worker.join()
-    assert worker.exitcode == 0, run.rank_log(0).read_text()
-    return run.read_status()
 
 
 class Reader:
@@ -132,7 +118,6 @@ class Reader:
         self.namespace |= {"samples": np.zeros(8000, np.float32), "input_ids": ids}
         self.namespace |= {"token_type_ids": torch.zeros_like(ids), "attention_mask": torch.ones_like(ids)}
         patch.setattr(training, "train", self.train)
-        patch.setattr(training, "supervise", fork_worker)
         for module in (submission, sweeps):
             patch.setattr(module, "dispatch", self.dispatch)
 

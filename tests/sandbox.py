@@ -17,6 +17,7 @@ from trainnb.config.files import dump_yaml
 from trainnb.config.presets import PARAMETERS
 
 SCRIPT = Path(__file__).with_name("slurm-sandbox")
+SYSTEM = pytest.mark.system(reason="jobs on a real Slurm cluster take minutes")
 
 
 def require(condition, what):
