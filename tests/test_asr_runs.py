@@ -7,7 +7,7 @@ import struct
 from importlib.resources import files
 
 import pytest
-from helpers import assert_identical, assert_same_losses, kill_at_step, read_lines, updates
+from helpers import assert_identical, assert_same_training, kill_at_step, read_lines, updates
 
 import trainnb
 from trainnb.data.error_rates import error_rates
@@ -63,16 +63,18 @@ def killed(speech_job):
         return trainnb.train(job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero_stage", ["off", 3])
 def test_two_workers_compute_what_one_does(speech_job, reference, zero_stage):
     assert "too short for CTC" in str(trainnb.check(speech_job()))
     run = trainnb.train(speech_job(processes=2, micro_batch_size=2, eval_batch_size=3, zero_stage=zero_stage))
     assert run.summary["world_size"] == 2
-    assert_same_losses(run, reference)
+    assert_same_training(run, reference)
     assert run.summary["eval"] == pytest.approx(reference.summary["eval"], abs=1e-3)
     assert run.predictions.equals(reference.predictions)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_exactly(speech_job, killed):
     assert_identical(killed, trainnb.train(speech_job(dropout=0.1, max_steps=40, eval_every=20, loader_workers=1)))
 
@@ -124,6 +126,7 @@ def wandb_records(file):
         at += -at % 32768 if -at % 32768 < 7 else 0
 
 
+@pytest.mark.slow
 def test_a_resumed_run_stays_one_run_in_weights_and_biases(killed):
     first, second = sorted((killed.path / "logs/wandb").glob("offline-run-*/*.wandb"))
     assert first.name == second.name  # run-<id>.wandb
@@ -146,6 +149,7 @@ def test_a_resumed_run_stays_one_run_in_weights_and_biases(killed):
     assert rows == read_lines(killed.path / "predictions.jsonl")[:3]
 
 
+@pytest.mark.slow
 def test_tensorboard_shows_each_step_once(killed):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -10,13 +10,15 @@ from pathlib import Path
 
 import pytest
 import sandbox
-from helpers import REPOSITORY, assert_same_losses, command, last_step, wait_for
+from helpers import REPOSITORY, assert_same_training, assert_stopped_and_saved, command, last_step, updates, wait_for
 from sandbox import held_in_mid_run, processes_of, starts, until, write_profile, write_recipe
 
 import trainnb
 from trainnb import TrainnbError
 from trainnb.cluster.profile import Profile
 from trainnb.cluster.ssh import remote_script, shell_on
+
+pytestmark = [sandbox.SYSTEM, pytest.mark.cold]
 
 TNEWS = REPOSITORY / "recipes" / "tnews.ipynb"
 STEPS = 150
@@ -65,7 +67,7 @@ def assert_ran_on_both_nodes(run, local):
     assert (status["state"], status["error"]) == ("finished", None)
     assert run.summary["world_size"] == 2
     assert [starts(run, rank)[0][1] for rank in (0, 1)] == ["node1", "node2"]
-    assert_same_losses(run, local)
+    assert_same_training(run, local)
 
 
 def test_submitted_recipe(cluster, config, local, tmp_path, monkeypatch):
@@ -183,25 +185,48 @@ def test_restarts_and_a_chain(cluster, config, local, recipe, tmp_path, monkeypa
     assert second.wait(600)["state"] == "finished"
 
 
-@pytest.mark.parametrize("how", ["trainnb", "scancel"])
-def test_cancel_leaves_nothing(cluster, config, recipe, how):
+def assert_cancelled_for_good(cluster, run):
+    assert run.wait(600)["state"] == "stopped"
+    assert [cluster.job(run.job_id, column) for column in ("State", "RestartCnt")] == ["CANCELLED", "0"]
+
+
+def test_cancel_saves_and_leaves_nothing(cluster, config, recipe):
     run = trainnb.submit(recipe, config=config(max_steps=10**6))
     until(run, lambda: last_step(run) > 0)
     assert run.status["state"] == "running" and processes_of(run)
-    run.cancel() if how == "trainnb" else cluster.slurm("scancel", run.job_id)
-    assert run.wait(600)["state"] == "stopped"
-    assert [cluster.job(run.job_id, column) for column in ("State", "RestartCnt")] == ["CANCELLED", "0"]
+    run.cancel()
+    assert_cancelled_for_good(cluster, run)
     assert processes_of(run) == []
-    assert run.checkpoints or how == "scancel"  # This cluster kills 5 s after scancel.
+    assert_stopped_and_saved(run.path, "cancelled")
 
 
-def test_scancel_leaves_nothing_where_slurm_has_no_cgroups(config, recipe):
-    with sandbox.cluster(SANDBOX_PROCTRACK="linuxproc") as cluster:
+def test_scancel_saves_where_slurm_waits_and_leaves_nothing(config, recipe):
+    """The other tests' cluster kills 5 s after its SIGTERM, which a busy machine can miss."""
+    with sandbox.cluster(SANDBOX_KILL_WAIT="300") as cluster:
         run = trainnb.submit(recipe, config=config(max_steps=10**6))
         until(run, lambda: last_step(run) > 0)
+        assert run.status["state"] == "running" and processes_of(run) and not run.checkpoints
         cluster.slurm("scancel", run.job_id)
-        assert run.wait(600)["state"] == "stopped" and cluster.job(run.job_id) == "CANCELLED"
+        assert_cancelled_for_good(cluster, run)
+        if "proctrack/cgroup" in cluster.slurm("scontrol", "show", "config"):
+            assert processes_of(run) == []
+            assert_stopped_and_saved(run.path, "SIGTERM")
+        else:  # This machine has no freezer of cgroup v1, so the cluster is that of the next test.
+            wait_for(lambda: not processes_of(run), period=0.5)
+
+
+def test_scancel_keeps_the_last_checkpoint_and_leaves_nothing_where_slurm_has_no_cgroups(config, recipe):
+    """There its SIGTERM reaches srun, which kills the workers before they can save."""
+    with sandbox.cluster(SANDBOX_PROCTRACK="linuxproc") as cluster:
+        run = trainnb.submit(recipe, config=config(max_steps=10**6, checkpoint_every=20))
+        until(run, lambda: run.checkpoints)
+        cluster.slurm("scancel", run.job_id)
+        assert_cancelled_for_good(cluster, run)
         wait_for(lambda: not processes_of(run), period=0.5)
+    step = last_step(run)
+    trainnb.train(trainnb.change(run.job, run_dir=run.path, max_steps=step + 2))
+    assert "Resuming from update" in (run.path / "logs" / "events.log").read_text()
+    assert [record["step"] for record in updates(run)] == list(range(1, step + 3))
 
 
 def test_a_remote_command_ends_with_its_connection(cluster, tmp_path):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import REPOSITORY, assert_identical, assert_same_losses, command, kill_at_step, losses, read_lines
+from helpers import REPOSITORY, assert_identical, assert_same_training, command, kill_at_step, losses, read_lines
 
 import trainnb
 
@@ -41,16 +41,18 @@ def job(run_dir, **parameters):
     return define_task().attach(trainnb.preset("custom", run_dir=run_dir, device="cpu", **settings))
 
 
+@pytest.mark.slow
 def test_one_and_two_workers_agree(tmp_path):
     one = trainnb.train(job(tmp_path / "one", dropout=0))
     two = trainnb.train(job(tmp_path / "two", dropout=0, processes=2, zero_stage=3, micro_batch_size=3))
-    assert_same_losses(two, one)
+    assert_same_training(two, one)
     assert losses(one)[-1] < losses(one)[0] / 2
     assert two.summary["eval"] == pytest.approx(one.summary["eval"], abs=1e-4)
     assert read_lines(two.path / "predictions.jsonl") == read_lines(one.path / "predictions.jsonl")
     assert trainnb.load_model(two).keys() == {"0.weight", "2.weight", "2.bias"}
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_pickled_anew_resumes_and_equals_a_submitted_one(tmp_path):
     settings = dict(max_steps=600, eval_every=0)
     (tmp_path / "site.yaml").write_text("scheduler: none\n")
@@ -64,6 +66,7 @@ def test_a_killed_run_is_pickled_anew_resumes_and_equals_a_submitted_one(tmp_pat
         trainnb.train(trainnb.change(resumed.job, {"task.version": 2}))
 
 
+@pytest.mark.slow
 def test_the_recipe_fine_tunes_a_language_model(tmp_path):
     flags = ["-p", "max_steps", 4, "-p", "global_batch_size", 2, "-p", "run_dir", "run"]
     done = command("papermill", REPOSITORY / "recipes/custom_task.ipynb", "out.ipynb", *flags, cwd=tmp_path)

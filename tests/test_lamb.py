@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same_losses, updates, weights
+from helpers import assert_same_losses, slow, updates, weights
 from pretrain_fixtures import pretrain_job, write_shards
 
 import trainnb
@@ -103,14 +103,16 @@ def test_two_phases_follow_the_formula(reference, job, tmp_path):
     assert_same_weights(weights(reference), by_the_formula(job(tmp_path), tmp_path))
 
 
-@pytest.mark.parametrize("zero_stage", ["off", 1])
-def test_two_workers_make_the_same_updates(zero_stage, reference, job, tmp_path):
-    run = trainnb.train(job(tmp_path / "run", processes=2, micro_batch_size=4, zero_stage=zero_stage))
-    assert (run.summary["world_size"], run.summary["zero_stage"]) == (2, None if zero_stage == "off" else zero_stage)
+@pytest.mark.parametrize("workers, zero_stage", [(2, "off"), slow(2, 1), slow(3, 1), slow(3, 3)])
+def test_several_workers_make_the_same_updates(workers, zero_stage, reference, job, tmp_path):
+    run = trainnb.train(job(tmp_path / "run", processes=workers, micro_batch_size=4, zero_stage=zero_stage))
+    assert run.summary["world_size"] == workers
+    assert run.summary["zero_stage"] == (None if zero_stage == "off" else zero_stage)
     assert_same_losses(run, reference, tolerance=1e-5)
     assert_same_weights(weights(run), weights(reference))
 
 
+@pytest.mark.slow
 def test_nvlamb_follows_the_formula_at_zero_3_with_offload(job, tmp_path):
     changes = {"optimizer.use_nvlamb": True, "deepspeed.offload_optimizer": True, "zero_stage": 3, "processes": 2}
     run = trainnb.train(sharded := job(tmp_path / "run", **changes))

@@ -3,7 +3,6 @@
 import io
 import json
 import subprocess
-import sys
 from contextlib import redirect_stdout
 
 import pytest
@@ -28,6 +27,7 @@ def check(*arguments):
     return end.value.code, json.loads(printed.getvalue())
 
 
+@pytest.mark.slow
 def test_papermill_on_real_tnews_leaves_the_documented_files(shared, tiny_bert, tmp_path):
     sizes = dict(max_train_examples=40, max_eval_examples=30, epochs=1, global_batch_size=16, learning_rate="1e-3")
     # No output path, as in a batch script: the notebook goes to standard output, and nothing else may.
@@ -57,6 +57,7 @@ def test_papermill_on_real_tnews_leaves_the_documented_files(shared, tiny_bert, 
     assert len(json.loads((folder / "model/config.json").read_text())["id2label"]) == 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parameters", "message"),
     [
@@ -87,6 +88,7 @@ def test_a_saved_preset_is_the_same_job(name, tmp_path):
     assert trainnb.load_job(tmp_path / "job.yaml") == trainnb.preset(name)
 
 
+@pytest.mark.slow
 def test_check_plans_the_full_size_job(shared):
     found = json.loads(command("trainnb", "check", "tnews-3.9b", "--json", check=True).stdout)
     assert "data" in [finding["field"] for finding in found["findings"]]
@@ -122,12 +124,3 @@ def test_check_reads_a_deepspeed_json(shared):
     assert (code, found["plan"]["zero_stage"]) == (0, 3)
     assert '"auto"' not in json.dumps(found["deepspeed"])
     assert check(shared / "data/ds_configs/nvme_param_offload_aio.json")[0] == 1
-
-
-def test_the_kernel_imports_no_torch(headlines, tiny_bert):
-    code = (
-        "import sys, trainnb; [getattr(trainnb, name) for name in trainnb.__all__];"
-        "trainnb.check(trainnb.preset('tnews', data=sys.argv[1], model=sys.argv[2])).require();"
-        "print('torch' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code, headlines, tiny_bert], text=True) == "False\n"

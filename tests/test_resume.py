@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import pytest
-from helpers import Training, assert_identical, assert_same_losses, last_step, read_lines, updates, weights
+from helpers import Training, assert_identical, assert_same_training, last_step, read_lines, updates, weights
 
 import trainnb
 from trainnb.rundir.files import RunDir
@@ -46,11 +46,12 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_from_plain_torch_to_zero_3_and_back_and_to_zero_2(job, reference, begun):
     """Each engine updates with the moments that it has restored, and the next loss shows that update."""
     trainnb.train(job(begun, max_steps=7, **ZERO_3))
     trainnb.train(job(begun, max_steps=8))
-    assert_same_losses(trainnb.train(job(begun, zero_stage=2, processes=2)), reference)
+    assert_same_training(trainnb.train(job(begun, zero_stage=2, processes=2)), reference)
 
 
 def test_a_finished_run_is_reported(job, begun, capfd):
@@ -181,6 +182,7 @@ def test_a_new_job_starts_from_another_runs_weights(job, reference, tmp_path):
     assert all((value == weights(reference)[name]).all() for name, value in weights(run).items())
 
 
+@pytest.mark.slow
 def test_best_weights_and_early_stopping_survive_a_kill(job, headlines, tmp_path):
     # Validation labels that contradict the training labels: the more it learns, the worse the score.
     data = shutil.copytree(headlines, tmp_path / "data")

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import REPOSITORY, assert_same_losses, command, read_lines, updates
+from helpers import REPOSITORY, assert_same_training, command, read_lines, updates
 from torch.utils.flop_counter import FlopCounterMode
 
 import trainnb
@@ -47,6 +47,7 @@ def run(tiny_job, tmp_path_factory):
     return trainnb.train(tiny_job(tmp_path_factory.mktemp("timed") / "run", {"trace_steps": [4, 5]}, processes=2))
 
 
+@pytest.mark.slow
 def test_the_report_of_a_run(run):
     report, logged = trainnb.throughput(run, "3:10"), updates(run)[2:]
     seconds, parts = sum(record["step_seconds"] for record in logged), report.breakdown
@@ -60,12 +61,14 @@ def test_the_report_of_a_run(run):
     assert {**run.summary["timing"], "advice": parts.advice} == report.as_dict()["breakdown"]
 
 
+@pytest.mark.slow
 def test_the_trace_holds_the_chosen_updates(run):
     for rank in (0, 1):
         events = json.loads(RunDir(run.path).trace(rank).read_text())["traceEvents"]
         assert sum(event.get("name") == "optimizer" for event in events) == 2
 
 
+@pytest.mark.slow
 def test_the_recipe(run, tmp_path):
     recipe, output = REPOSITORY / "recipes/throughput.ipynb", tmp_path / "report.ipynb"
     command("papermill", recipe, output, "-p", "source", run.path, "-p", "steps", "3:10", check=True)
@@ -80,6 +83,7 @@ def test_the_recipe(run, tmp_path):
     assert "model-written sample" in repr(trainnb.throughput(None))
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_is_diagnosed_and_auto_goes_on(run, tiny_job, tmp_path, monkeypatch):
     monkeypatch.setenv("ROWS", "6")
     with pytest.raises(trainnb.RunFailed):
@@ -91,7 +95,7 @@ def test_running_out_of_memory_is_diagnosed_and_auto_goes_on(run, tiny_job, tmp_
     mended = trainnb.train(tiny_job(tmp_path / "run", micro_batch_size="auto"))
     attempts = read_lines(RunDir(mended.path).environment)
     assert [attempt["plan"]["micro_batch_size"] for attempt in attempts] == [12, 12, 6]
-    assert_same_losses(mended, run)
+    assert_same_training(mended, run)
 
 
 def test_flops_equal_those_of_torch_s_counter(tiny_bert):

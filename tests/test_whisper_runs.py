@@ -4,11 +4,13 @@ import json
 import re
 
 import pytest
-from helpers import REPOSITORY, assert_same_losses, command, read_lines, updates, weights
+from helpers import REPOSITORY, assert_same_training, command, read_lines, updates, weights
 from safetensors.numpy import load_file
 from whisper_fixtures import make_checkpoint, make_corpus, tones
 
 import trainnb
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +56,7 @@ def texts(run):
 def test_two_workers_train_and_score_as_one(job, reference, tmp_path, layout):
     run = trainnb.train(trainnb.change(job, run_dir=tmp_path, processes=2, **layout))
     assert (run.summary["world_size"], run.summary["zero_stage"]) == (2, layout["zero_stage"])
-    assert_same_losses(run, reference)
+    assert_same_training(run, reference)
     assert texts(run) == texts(reference)
     assert len({len(text) for _, text in texts(run)}) > 2
     for key in ("eval_before", "eval", "splits"):
