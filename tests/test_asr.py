@@ -69,6 +69,7 @@ def kaldi_features(shared):
     return waves, np.stack(frames)
 
 
+@pytest.mark.slow
 def test_features_match_kaldi_in_every_value_given_the_same_fft(kaldi_features, monkeypatch):
     """Two float32 FFTs round a deep spectral null differently. With Kaldi's in place of torch's, nothing is exempt."""
     from kaldi_native_fbank import Rfft

@@ -168,6 +168,7 @@ def test_load_model_takes_one_text_or_many(tmp_path, data):
         classify(["w1"], batch_size=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stage", "family"), [("off", "roberta"), (3, "megatron-bert")])
 def test_a_runs_model_gives_its_predictions_in_the_pipeline(tmp_path, data, stage, family):
     overrides = {"task.max_length": 12, "activation_checkpointing": True, "device": "cpu"}

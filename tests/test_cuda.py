@@ -6,7 +6,7 @@ from helpers import losses, updates
 import trainnb
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = [pytest.mark.cold, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
 
 @pytest.mark.parametrize("zero_stage, fast_path", [("off", True), (0, True), (2, True), (3, True), (3, False)])

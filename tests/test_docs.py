@@ -82,6 +82,7 @@ def models(tmp_path_factory):
     return write_models(tmp_path_factory.mktemp("models"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [name for name, path in PAGES.items() if "```" in path.read_text(encoding="utf-8")])
 def test_a_reader_can_follow(page, models, tmp_path, monkeypatch):
     for folder in (REPOSITORY / "recipes", REPOSITORY / "docs", *models.iterdir()):

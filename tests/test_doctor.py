@@ -17,6 +17,8 @@ from trainnb.api.rehearsal import rehearse, trial_job
 from trainnb.checks.installation import check_slurm
 from trainnb.training.examination import build_obstacle
 
+pytestmark = pytest.mark.cold
+
 BIN = Path(sys.executable).parent
 # A file that is no image is refused by Apptainer; where that is not on PATH, srun names the missing program.
 NO_CONTAINER = "image format not recognized" if shutil.which("apptainer") else "apptainer"
@@ -51,6 +53,7 @@ def assert_fails_at(stage, findings, *words):
     assert all(word in message for word in words) and "Traceback" not in message, message
 
 
+@pytest.mark.slow
 def test_a_laptop_without_slurm_or_compiler_is_healthy(tmp_path):
     done = command("trainnb", "doctor", env={**os.environ, "PATH": str(BIN)})
     assert done.returncode == 0, done.stdout + done.stderr
@@ -78,6 +81,7 @@ def test_a_broken_torch(tmp_path):
     assert any("Traceback" in log.read_text() for log in kept.glob("logs/rank-*.log"))
 
 
+@pytest.mark.slow
 def test_a_rehearsal_that_never_ends_is_cancelled(tmp_path):
     """Without Slurm. Its workers' Python hangs."""
     (tmp_path / "torch.py").write_text("import time; time.sleep(3600)")
@@ -87,6 +91,7 @@ def test_a_rehearsal_that_never_ends_is_cancelled(tmp_path):
     wait_for(lambda: not processes_of(tmp_path / "runs"), timeout=60, period=0.5)
 
 
+@sandbox.SYSTEM
 def test_rehearsal(cluster, tmp_path):
     site = write_profile(tmp_path, partition="gpu", time="2-00:00:00", save_margin_seconds=3600)
     findings, _ = doctor(site, HF_HOME=str(tmp_path / "empty"))
@@ -101,6 +106,7 @@ def test_rehearsal(cluster, tmp_path):
     assert list(Path("runs").iterdir()) == []
 
 
+@sandbox.SYSTEM
 @pytest.mark.parametrize(
     "stage, site, words",
     [
@@ -116,11 +122,13 @@ def test_a_broken_site(cluster, tmp_path, stage, site, words):
     assert cluster.slurm("squeue", "-h") == ""
 
 
+@sandbox.SYSTEM
 def test_nodes_that_cannot_meet(cluster, tmp_path):
     findings, _ = doctor(write_profile(tmp_path, env={"GLOO_SOCKET_IFNAME": "absent0"}))
     assert_fails_at("all-reduce", findings, "absent0", "GLOO_SOCKET_IFNAME")
 
 
+@sandbox.SYSTEM
 def test_a_job_is_not_left_in_the_queue(cluster, tmp_path):
     site = write_profile(tmp_path, sbatch_options={"begin": "now+1hour"})
     findings, said = doctor(site, "--queue-minutes", 0.03)
@@ -133,6 +141,7 @@ def test_a_job_is_not_left_in_the_queue(cluster, tmp_path):
     assert cluster.slurm("squeue", "-h") == ""
 
 
+@sandbox.SYSTEM
 def test_half_a_slurm(cluster, tmp_path, monkeypatch):
     """sbatch is there, but sinfo is not."""
     (tmp_path / "sbatch").symlink_to("/usr/bin/sbatch")

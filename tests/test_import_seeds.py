@@ -170,6 +170,7 @@ def test_the_files_that_are_written_load_again(original, number):
     assert load_profile(written["profile"]).slurm_settings == imported.profile.slurm_settings
 
 
+@pytest.mark.slow
 def test_the_tnews_job_trains_with_other_paths_and_sizes(original, headlines, tiny_bert, tmp_path):
     job = trainnb.change(original(0).job, data=headlines, model=tiny_bert, run_dir=tmp_path / "run", device="cpu")
     run = trainnb.train(trainnb.change(job, processes=1, precision="fp32", global_batch_size=8, max_steps=3))

@@ -102,6 +102,7 @@ class Scripts:
         return self.START + self.some(self.statement, 5, "\n") + '\nshow "$A" "$B" "$C" $N $M "${L[@]}"\n'
 
 
+@pytest.mark.slow
 def test_generated_scripts_give_the_same_arguments_as_in_bash(tmp_path):
     scripts = [Scripts(seed).script() for seed in range(400)]
     driver = "set -f\nshow() { local word; for word; do printf '%s\\037' \"$word\"; done; printf '\\036'; }\n"

@@ -19,6 +19,8 @@ from helpers import REPOSITORY, updates
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+pytestmark = pytest.mark.slow
+
 PIP = (sys.executable, "-m", "pip", "--isolated", "--disable-pip-version-check")
 
 

@@ -127,6 +127,7 @@ def see_the_curve_advance_and_stop(page, monitor, path):
     assert trainnb.Run(path).status["state"] == "stopped" and trainnb.Run(path).checkpoints
 
 
+@pytest.mark.system(reason="JupyterLab in a browser takes minutes")
 @pytest.mark.timeout(1800)
 def test_edit_save_run_watch_and_stop(lab, page, tiny_job):
     folder, address, token = lab

@@ -1,6 +1,5 @@
 """Workers are killed at seeded moments, and the run still ends exactly where an uninterrupted one does."""
 
-import os
 import random
 import time
 
@@ -12,8 +11,9 @@ import trainnb
 KILLS = 20
 
 
+@pytest.mark.system(reason="twenty restarts take minutes")
+@pytest.mark.cold
 @pytest.mark.timeout(1800)
-@pytest.mark.skipif(not os.environ.get("CI"), reason="twenty restarts take minutes; set CI=1 to run them")
 @pytest.mark.parametrize("layout", [{}, {"zero_stage": 3, "processes": 2}], ids=["torch", "zero-3"])
 def test_twenty_kills_change_nothing(layout, tiny_job, tmp_path):
     # Far more updates than the kills need: a kill may land several updates late on a busy machine.

@@ -382,6 +382,7 @@ JUNK = [b"", b"\n", b"\r", b"\0", b"\xff", b"\x1b[", b"|", b'"', b"-", b"0", b"n
 EDITS = st.tuples(st.floats(0, 1), st.sampled_from([0, 1, 3, 40, 10**6]), st.sampled_from(JUNK) | st.binary(max_size=9))
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.filterwarnings("error")
 @settings(max_examples=1500, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))

@@ -67,6 +67,7 @@ def failed_after(step, whole, folder):
     return folder
 
 
+@pytest.mark.slow
 def test_a_run_resumed_in_phase_one_and_killed_in_phase_two_ends_where_the_whole_one_does(job, whole, tmp_path):
     folder = failed_after(15, whole, tmp_path / "run")
     kill_at_step(job(folder), 36)
@@ -116,6 +117,7 @@ def test_the_model_fills_masks_in_a_pipeline(whole):
     assert [fill["score"] for fill in ours] == pytest.approx([fill["score"] for fill in theirs], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_model_fine_tunes_in_the_tnews_recipe(whole, tmp_path):
     rows = [{"text": f"The {trade} works.", "label": trade} for trade in ("baker", "miller") * 20]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -126,6 +128,7 @@ def test_the_model_fine_tunes_in_the_tnews_recipe(whole, tmp_path):
     assert trainnb.Run(tmp_path / "run").summary["eval"]["accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_the_recipe_runs_the_gaudi_preset_at_a_small_size(tmp_path):
     """Its layout, bf16, ZeRO-1 and fixed shapes, with gradients sent in half precision; on two CPU workers."""
     changes = {"architecture": {**SIZES, "layer_norm_large_model": True}, "task.max_length": 16, "nodes": 1}

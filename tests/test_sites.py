@@ -227,6 +227,7 @@ def test_workers_get_set_up_threads_and_their_own_cores(tiny_job, tmp_path):
     assert sorted(first[2:] + second[2:]) == sorted(granted)
 
 
+@pytest.mark.slow
 def test_without_slurm_runs_are_detached_restarted_and_in_turn(tiny_job, tmp_path):
     """The submitter's whole process group is killed, as at a logout; later so is a worker."""
     job = tiny_job(

@@ -6,21 +6,15 @@ import sys
 
 import psutil
 import pytest
-from helpers import REPOSITORY, Training, command, is_alive, kill, last_step, updates, wait_for
+from helpers import REPOSITORY, Training, assert_stopped_and_saved, command, is_alive, kill, last_step, wait_for
 
 import trainnb
 
 ENDLESS = dict(max_steps=1_000_000, eval_every=0)
 
 
-def assert_stopped_and_saved(run_dir, reason):
-    run = trainnb.Run(run_dir)
-    status = run.wait(120)
-    assert (status["state"], status["reason"]) == ("stopped", reason)
-    assert run.checkpoints[0].name == f"step-{status['step']:08d}"
-    assert [record["step"] for record in updates(run)] == list(range(1, status["step"] + 1))
-
-
+@pytest.mark.slow
+@pytest.mark.cold
 def test_every_kind_of_stop_saves_and_the_run_goes_on(tiny_job, tmp_path):
     job = tiny_job(tmp_path / "run", processes=2, loader_workers=1, **ENDLESS)
 
@@ -48,6 +42,8 @@ def test_every_kind_of_stop_saves_and_the_run_goes_on(tiny_job, tmp_path):
     assert "rank 1 is process" in command("trainnb", "logs", job.run_dir, "--rank", 1).stdout
 
 
+@pytest.mark.slow
+@pytest.mark.cold
 def test_no_worker_outlives_papermill(tiny_job, tmp_path):
     trainnb.save_job(tiny_job(tmp_path / "run", **ENDLESS), tmp_path / "job.yaml")
     arguments = [REPOSITORY / "recipes/tnews.ipynb", tmp_path / "out.ipynb", "-p", "config", tmp_path / "job.yaml"]
@@ -63,6 +59,8 @@ def test_no_worker_outlives_papermill(tiny_job, tmp_path):
     assert_stopped_and_saved(tmp_path / "run", "its kernel is gone")
 
 
+@pytest.mark.slow
+@pytest.mark.cold
 def test_interrupting_the_cell_saves_and_stops(tiny_job, tmp_path):
     from jupyter_client.manager import start_new_kernel
 
@@ -82,6 +80,8 @@ def test_interrupting_the_cell_saves_and_stops(tiny_job, tmp_path):
     assert_stopped_and_saved(tmp_path / "run", "interrupted")
 
 
+@pytest.mark.slow
+@pytest.mark.cold
 def test_the_first_real_error_is_shown_with_its_rank(tiny_job, tmp_path, monkeypatch):
     # Python imports sitecustomize at start-up, which lets the test plant a fault in one real worker.
     (tmp_path / "sitecustomize.py").write_text(
@@ -99,6 +99,8 @@ def test_the_first_real_error_is_shown_with_its_rank(tiny_job, tmp_path, monkeyp
     assert not [one for one in psutil.process_iter(["cmdline"]) if str(tmp_path / "run") in (one.info["cmdline"] or ())]
 
 
+@pytest.mark.slow
+@pytest.mark.cold
 def test_a_hang_ends_with_the_stacks(tiny_job, tmp_path):
     job = tiny_job(tmp_path / "run", processes=2, hang_timeout_minutes=0.15, **ENDLESS)
     with Training(job) as training:

@@ -157,6 +157,7 @@ def test_any_text_survives(tmp_path_factory, rows, separator):
     assert read(folder / "a.json", json_lines({"sentence": text, "label": label} for text, label in rows)) == rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["array.json", "lines.jsonl", "plain.csv"])
 def test_ten_times_the_rows_need_no_more_memory(tmp_path, name):
     def peak(copies):

@@ -108,11 +108,13 @@ def test_loss_and_gradients_are_the_stock_models(tmp_path, corpus, bins, checkpo
     assert_equals_stock(job, folder, [0, 3, 4], space="", tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_whisper_tiny_has_the_stock_gradients(whisper_tiny, shared):
     job = job_for(whisper_tiny, shared / "data/speech/common_voice_en")
     assert_equals_stock(job, whisper_tiny, [0], space=" ", tolerance=2e-3)
 
 
+@pytest.mark.slow
 def test_whisper_tiny_transcribes_a_long_clip_in_full(whisper_tiny, shared):
     job = job_for(whisper_tiny, shared / "data/speech/LibriSpeech/test-clean", {"max_steps": 0})
     clips = prepare(job).corpus.splits["validation"]

@@ -286,6 +286,7 @@ def test_the_preview_counts_what_training_truncates(tiny_job):
     assert preview.counts == {"100": 15, "104": 15, "106": 15}
 
 
+@pytest.mark.slow
 def test_a_run_from_the_button_saves_and_stops_when_its_kernel_is_killed(tiny_job, tmp_path):
     import psutil
 
@@ -302,6 +303,7 @@ def test_a_run_from_the_button_saves_and_stops_when_its_kernel_is_killed(tiny_jo
     assert run.status["state"] == "stopped" and run.checkpoints
 
 
+@pytest.mark.slow
 def test_the_tutorial_under_papermill_has_only_static_forms(tiny_bert):
     Path("site.yaml").write_text("scheduler: none\n")
     tutorial = REPOSITORY / "docs/tutorial.ipynb"
