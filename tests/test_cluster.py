@@ -216,15 +216,15 @@ def test_scancel_saves_where_slurm_waits_and_leaves_nothing(config, recipe):
 
 
 def test_scancel_keeps_the_last_checkpoint_and_leaves_nothing_where_slurm_has_no_cgroups(config, recipe):
-    """There its SIGTERM reaches srun, which kills the workers before they can save."""
+    """There its SIGTERM reaches srun, which may kill the workers before they have saved."""
     with sandbox.cluster(SANDBOX_PROCTRACK="linuxproc") as cluster:
         run = trainnb.submit(recipe, config=config(max_steps=10**6, checkpoint_every=20))
         until(run, lambda: run.checkpoints)
         cluster.slurm("scancel", run.job_id)
         assert_cancelled_for_good(cluster, run)
         wait_for(lambda: not processes_of(run), period=0.5)
-    step = last_step(run)
-    trainnb.train(trainnb.change(run.job, run_dir=run.path, max_steps=step + 2))
+        step = last_step(run)
+        trainnb.train(trainnb.change(run.job, run_dir=run.path, max_steps=step + 2))
     assert "Resuming from update" in (run.path / "logs" / "events.log").read_text()
     assert [record["step"] for record in updates(run)] == list(range(1, step + 3))
 
