@@ -3,7 +3,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PIP = .venv/bin/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo lab test test-fast test-all test-oldest lint export docs
+.PHONY: demo lab test test-fast test-all test-oldest test-newest lint export docs
 
 demo: .venv/.installed
 	.venv/bin/papermill recipes/tnews.ipynb out.ipynb --no-progress-bar
@@ -26,8 +26,8 @@ test-fast: TIER = -m "not slow"
 test-all: TIER = --all
 test-fast test-all: test
 
-test-oldest:
-	PYTHON=$(PYTHON) tools/test-oldest $(ARGS)
+test-oldest test-newest:
+	PYTHON=$(PYTHON) tools/$@ $(ARGS)
 
 lint: .venv/.installed
 	.venv/bin/ruff check .

@@ -19,6 +19,7 @@ def number(request):
     return request.param
 
 
+@pytest.mark.slow
 def test_the_program_runs(number, headlines, tiny_bert, tmp_path, monkeypatch):
     shutil.copytree(headlines, tmp_path / "headlines")
     shutil.copytree(tiny_bert, tmp_path / "bert")

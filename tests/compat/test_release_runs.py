@@ -18,6 +18,8 @@ from whisper_fixtures import make_checkpoint, make_corpus, tones
 
 import trainnb
 
+pytestmark = pytest.mark.slow
+
 SITE = """
 account: physics
 partition: batch

@@ -27,6 +27,7 @@ def run_with(sites, *arguments, cwd):
     return command(*arguments, cwd=cwd, env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sites))})
 
 
+@pytest.mark.slow
 def test_it_trains_on_two_workers_as_on_one(installed, tmp_path):
     def run(*arguments):
         done = run_with([installed], *arguments, cwd=tmp_path)

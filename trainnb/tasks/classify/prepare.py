@@ -17,6 +17,7 @@ from ...common.errors import Finding, TrainnbError
 from ...config.job import Job
 from ...data.cache import cached, file_key
 from ...data.hub import inherited_config, model_config, model_folder
+from ...data.parallel import outside_kernel
 from ...data.splits import Selection, choose_splits
 from ...data.summary import DataSummary, data_source
 from ...data.tables.reader import Column
@@ -175,8 +176,7 @@ class Prepared:
     classes: Classes
 
 
-def prepare(job: Job) -> Prepared:
-    """Fetch the model, and tokenize what the cache lacks."""
+def _tokenized(job: Job) -> Prepared:
     splits, classes, _ = _checked(job)
     source, max_length = model_folder(model_name(job)), job.settings(Settings).max_length
     config = model_config(job) or {}
@@ -198,6 +198,13 @@ def prepare(job: Job) -> Prepared:
         return encoded
 
     return Prepared({name: encode(split) for name, split in splits.items()}, classes)
+
+
+def prepare(job: Job) -> Prepared:
+    """Fetch the model, and tokenize what the cache lacks."""
+    _checked(job)  # A fault in the data is to be told before a long download.
+    model_folder(model_name(job))  # Here, where its progress is seen.
+    return outside_kernel(_tokenized, job)
 
 # %% ../../../nbs/tasks/classify/prepare.ipynb #5882473f
 def preview(job: Job, rows: int = 8) -> Preview:

@@ -17,19 +17,24 @@ from ....common.errors import TrainnbError
 from ....config.job import Job
 from ....data.cache import file_key
 from ....data.hub import model_folder
+from ....data.parallel import outside_kernel
 from ....data.wordpiece import read_wordpiece, vocabulary_file
 from .model_checks import load_tokenizer, model_name
 from .rows import Example
 from ..settings import Settings
 
 # %% ../../../../nbs/tasks/classify/data/lengths.ipynb #a20fdc5c
+def _counts_by_transformers(folder: Path, examples: Sequence[Example]) -> list[int]:
+    tokenizer = load_tokenizer(folder)
+    return [len(tokenizer(row.text, row.pair or None, verbose=False)["input_ids"]) for row in examples]
+
+
 def token_counts(folder: Path, examples: Sequence[Example]) -> list[int]:
     """The number of tokens in each example before truncation, with the special ones."""
     from tokenizers import Tokenizer
 
     if (file := vocabulary_file(folder)) is None:
-        slow = load_tokenizer(folder)
-        return [len(slow(row.text, row.pair or None, verbose=False)["input_ids"]) for row in examples]
+        return outside_kernel(_counts_by_transformers, folder, list(examples))
     try:
         tokenizer = Tokenizer.from_file(str(file)) if file.suffix == ".json" else read_wordpiece(file).tokenizer()
         tokenizer.no_truncation()

@@ -1,4 +1,4 @@
-"""What holds for every kind of task. A kind that has a preset fails here until `job` has a tiny job for it."""
+"""What holds for every kind of task. A new kind fails here until `job` has a tiny job for it."""
 
 import json
 import os
@@ -13,9 +13,8 @@ from test_custom_task import job as custom_job
 from whisper_fixtures import make_checkpoint, make_corpus, tones
 
 import trainnb
-from trainnb.config.registry import preset_files
+from trainnb.config.registry import task_kinds
 
-KINDS = sorted({trainnb.preset(name).task.kind for name in preset_files()})
 KERNEL = """
 import json, sys, trainnb
 for name in trainnb.__all__:
@@ -31,7 +30,7 @@ print(json.dumps(imported))
 """
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=task_kinds())
 def job(request, tiny_job, tmp_path_factory):
     """Three updates of five rows."""
     folder = tmp_path_factory.mktemp(request.param)

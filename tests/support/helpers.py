@@ -13,7 +13,7 @@ import pytest
 
 import trainnb
 
-REPOSITORY = Path(__file__).parent.parent
+REPOSITORY = Path(__file__).parents[2]
 TOPICS = {"100": "球队比赛冠军", "104": "股票银行市场", "106": "学生老师考试"}
 FILLER = "今天的新闻很多人说"
 # Softmax cancels a key's bias, so its true gradient is zero, and Adam makes steps of the rounding errors.

@@ -29,7 +29,7 @@ assert not torch.cuda.is_initialized(), "a fork could not use it"
 
 gc.freeze()
 gc.enable()
-PATH = sys.path[1:]  # Without tests/, which a worker does not see.
+PATH = sys.path[1:]  # Without this folder, which a worker does not see.
 
 
 def become(module, arguments, env, output):

@@ -1,0 +1,17 @@
+"""The benchmarks are run by hand, so a rename in the library could break one unnoticed."""
+
+import ast
+from importlib import import_module
+
+import pytest
+from helpers import REPOSITORY
+
+FOLDER = REPOSITORY / "benchmarks"
+
+
+@pytest.mark.parametrize("file", sorted(FOLDER.glob("*.py")), ids=lambda file: file.stem)
+def test_what_a_benchmark_imports_is_there(file, monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] in ("trainnb", "common"):
+            assert [name.name for name in node.names if not hasattr(import_module(node.module), name.name)] == []
