@@ -40,6 +40,10 @@ def script_has_the_options(line):
     assert [option for option in re.findall(r" (--[\w-]+)", line) if f'"{option}"' not in source] == []
 
 
+def is_in_the_toy_package(text):
+    assert text in (REPOSITORY / "tests/tasks/toy_package/pyproject.toml").read_text()
+
+
 def arguments_parse(line):
     name, *arguments = join_parameters(shlex.split(line, comments=True)[1:])
     typer.main.get_command(app).commands[name].make_context(name, arguments)
@@ -56,8 +60,9 @@ NOT_RUN = {
 
 # The blocks that are neither commands nor whole examples: what they are, and what is checked instead.
 NOT_CODE = {
-    r"kernel side": ("a diagram, whose arrows import-linter enforces", None),
+    r"cli  widgets": ("a diagram, whose arrows import-linter enforces", None),
     r"\w+ slots=": ("a hostfile", lambda text: parse_hosts(text, "hostfile", 8)),
+    r"\[project\.entry-points": ("a piece of the pyproject.toml of the toy task", is_in_the_toy_package),
     r"container:": ("a site profile", lambda text: make_profile(yaml.safe_load(text))),
     r"path,text": ("a manifest", None),
     r'"save_total_limit": ': ("two entries of a table in the source", lambda text: compile(f"{{{text}}}", "", "eval")),

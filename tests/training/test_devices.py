@@ -10,6 +10,7 @@ import torch
 
 import trainnb
 from trainnb import TrainnbError
+from trainnb.config.registry import task_module
 from trainnb.tasks.base import BatchSeed
 from trainnb.training.runtime import devices
 from trainnb.training.runtime.devices import select_device
@@ -69,7 +70,7 @@ def test_cuda_is_chosen():
 def losses_and_shapes(job, folder, batches=16):
     """Each batch's loss and gradient norm, and the distinct series of shapes that went through the model."""
     folder.mkdir()
-    task = __import__(f"trainnb.tasks.{job.task.kind}", fromlist=["make_task"]).make_task(job, folder)
+    task = task_module(job.task.kind, "task").make_task(job, folder)
     model, examples = task.build_model(), task.splits["train"]
     weights = {name: task.initial_weight(name, tuple(value.shape)) for name, value in model.named_parameters()}
     for name, parameter in model.named_parameters():
