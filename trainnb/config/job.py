@@ -40,6 +40,12 @@ class Job(Section):
     # The data counts towards identity by its content, so that it may move.
     data: str | None = setting(None, "A folder, a file or a hub data set.", "execution", location="path_or_name")
     sample: bool = setting(False, "Without `data`, use the small embedded sample.", "execution")
+    encoding: str | None = setting(
+        None, "Of the data's text files that are not Unicode, such as `cp1250`. Default: a guess.", "execution"
+    )
+    legacy_reading: bool = setting(
+        False, "Read `data` as trainnb 0.1 did, mistakes included, to go on with a run that it began.", "execution"
+    )
     model: str | None = setting(None, "A model's folder or hub name.", location="path_or_name")
     architecture: dict[str, Any] | None = setting(
         None,
@@ -113,6 +119,15 @@ class Job(Section):
     @classmethod
     def _settings_of_kind(cls, value: Any) -> Any:
         return task_settings(value.get("kind")).model_validate(value) if isinstance(value, dict) else value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError("there is no such encoding. Usual ones are cp1252, cp1250, gb18030 and cp932") from None
+        return name or None
 
     @field_validator("architecture")
     @classmethod

@@ -20,9 +20,9 @@ from packaging.version import Version
 
 from ..checks.job import check_machine
 from ..cluster.slurm.commands import SlurmError, call, has_slurm
+from ..common.cache import cache_root
 from ..common.errors import Finding, missing_extra
 from ..config.job import Job
-from ..data.cache import cache_root
 from ..rundir.environment import describe_environment, installed_version
 
 # %% ../../nbs/doctor/installation.ipynb #f69fe237

@@ -26,10 +26,10 @@ from ..site.setup import SET_UP, after_setup
 from ..site.snapshot import Snapshot, copy_code
 from ..slurm.allocation import Allocation, srun, step_environment
 from ..slurm.commands import call
+from ...common.cache import cache_root
 from ...common.errors import TrainnbError
 from ...config.job import Job
 from ...config.plan import Layout
-from ...data.cache import cache_root
 from ...rundir.files import RunDir
 
 # %% ../../../nbs/cluster/launch/commands.ipynb #454d0b87

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from ..site.paths import job_paths
 from ..site.schema import Container
+from ...common.cache import cache_root
 from ...common.errors import TrainnbError
 from ...config.job import Job
-from ...data.cache import cache_root
 
 # %% ../../../nbs/cluster/launch/containers.ipynb #3e5ac180
 def cache_variables() -> dict[str, str]:

@@ -21,9 +21,9 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
+from ...common.cache import cached
 from ...common.errors import TrainnbError
 from .decode import SAMPLE_RATE, BadClip, Waveform, decode, resample
-from ..cache import cached
 from ..order import Indices
 
 # %% ../../../nbs/data/audio/clips.ipynb #30790497

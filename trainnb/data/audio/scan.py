@@ -18,9 +18,9 @@ import pyarrow as pa
 import xxhash
 from tqdm import tqdm
 
+from ...common.cache import cached
 from .clips import Clips, decode_row
 from .decode import BadClip, open_audio
-from ..cache import cached
 from ..order import Indices
 
 # %% ../../../nbs/data/audio/scan.ipynb #86e405fa

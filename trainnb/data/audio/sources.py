@@ -16,10 +16,10 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...common.cache import cached, file_key
 from ...common.errors import TrainnbError
 from .clips import Entry, index
 from .readers import Columns, arrow_entries, librispeech_entries, ljspeech_entries, manifest_entries
-from ..cache import cached, file_key
 from ..hub import read_object
 from ..splits import find_splits, refuse_copies
 from ..tables.reader import TABLE_SUFFIXES

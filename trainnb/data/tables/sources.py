@@ -15,8 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...common.cache import cached, file_key
 from ...common.errors import TrainnbError, require
-from ..cache import cached, file_key
 from ..splits import find_splits, refuse_copies
 from .reader import TABLE_SUFFIXES, Column, Row, class_codes, match_columns, read_table
 

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ...common.cache import cached
 from ...common.errors import Finding, TrainnbError
 from ...config.job import Job
 from ...data.audio.corpus import AudioCorpus, load_corpus, name_rows
 from ...data.audio.decode import SAMPLE_RATE
 from ...data.audio.preview import preview_clips
 from ...data.audio.transcripts import normalise
-from ...data.cache import cached
 from ...data.hub import model_config, model_folder, pretrained_folder
 from ...data.summary import DataSummary
 from ...rundir.files import run_of

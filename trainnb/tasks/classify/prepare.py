@@ -13,9 +13,9 @@ from importlib.metadata import version
 from itertools import chain
 from typing import Any
 
+from ...common.cache import cached, file_key
 from ...common.errors import Finding, TrainnbError
 from ...config.job import Job
-from ...data.cache import cached, file_key
 from ...data.hub import inherited_config, model_config, model_folder
 from ...data.parallel import outside_kernel
 from ...data.splits import Selection, choose_splits

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...common.cache import cached
 from ...common.errors import Finding, TrainnbError
 from ...config.job import Job
 from ...data.audio.clips import Clips
 from ...data.audio.corpus import AudioCorpus, load_corpus
 from ...data.audio.decode import SAMPLE_RATE
 from ...data.audio.preview import preview_clips
-from ...data.cache import cached
 from ...data.hub import HubUnreachable, inherited_config, is_pretrained, model_folder, pretrained_folder
 from ...data.order import Indices
 from ...data.summary import DataSummary

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ....common.cache import file_key
 from ....common.errors import TrainnbError
 from ....config.job import Job
-from ....data.cache import file_key
 from ....data.hub import model_folder
 from ....data.parallel import outside_kernel
 from ....data.wordpiece import read_wordpiece, vocabulary_file

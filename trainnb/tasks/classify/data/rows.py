@@ -16,8 +16,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ....common.cache import cached
 from ....common.errors import TrainnbError
-from ....data.cache import cached
 from ....data.tables.reader import Column, Row
 from ....data.tables.sources import Table
 from ..settings import Settings

@@ -21,8 +21,8 @@ from typing import Any
 import cloudpickle
 
 import trainnb
+from ....common.cache import cached
 from ....common.errors import TrainnbError
-from ....data.cache import cached
 
 # %% ../../../../nbs/tasks/custom/data/pickling.ipynb #62e2e098
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

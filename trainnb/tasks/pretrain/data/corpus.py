@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from ....common.atomic import write_atomically
-from ....data.cache import cached, file_key
+from ....common.cache import cached, file_key
 from ....data.order import Indices, derive_seed
 from ....data.parallel import in_parallel
 from ....data.text_files import open_bytes, suffix_of

@@ -18,8 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....common.atomic import write_atomically
+from ....common.cache import cached, file_key
 from ....common.errors import TrainnbError
-from ....data.cache import cached, file_key
 from ....data.parallel import in_parallel
 
 # %% ../../../../nbs/tasks/pretrain/data/shards.ipynb #67d5e0b8

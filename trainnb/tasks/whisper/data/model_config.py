@@ -12,9 +12,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from ....common.cache import file_key
 from ....common.errors import TrainnbError
 from ....config.job import Job
-from ....data.cache import file_key
 from ....data.hub import HubUnreachable, is_pretrained, model_config, model_folder, read_object, tokenizer_folder
 from .vocabulary import Vocabulary, load_vocabulary
 from ..settings import Settings
