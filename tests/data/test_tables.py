@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainnb.common.errors import TrainnbError
+from trainnb.data.reading import Reading
 from trainnb.data.tables.reader import Column, read_table
 from trainnb.data.text_files import MAX_RECORD, read_lines
 
@@ -31,10 +32,10 @@ def json_lines(records=RECORDS):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
-def read(path, content=None, notes=None):
+def read(path, content=None, reading=None):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [tuple(row.values.values()) for row in read_table(path, COLUMNS, notes)]
+    return [tuple(row.values.values()) for row in read_table(path, COLUMNS, reading)]
 
 
 FORMS = {
@@ -69,9 +70,9 @@ def test_forms(tmp_path, name):
 @pytest.mark.parametrize("name", ["lines.json", "title.csv"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gbk", "big5"])
 def test_encodings(tmp_path, name, encoding):
-    notes = []
-    assert read(tmp_path / name, FORMS[name].encode(encoding), notes) == ROWS
-    assert sum("not UTF-8" in note for note in notes) == (encoding in ("gbk", "big5"))
+    reading = Reading()
+    assert read(tmp_path / name, FORMS[name].encode(encoding), reading) == ROWS
+    assert sum("not UTF-8" in note.message for note in reading.findings) == (encoding in ("gbk", "big5"))
 
 
 @pytest.mark.parametrize(
@@ -95,9 +96,12 @@ def test_parquet(tmp_path):
 
 
 def test_what_is_passed_over_is_noted(tmp_path):
-    notes = []
-    read(tmp_path / "a.csv", "Title\n" + FORMS["joined.csv"], notes)
-    assert ["header is on line 2" in notes[0], "1 line(s) that repeat" in notes[1]] == [True, True]
+    reading = Reading()
+    read(tmp_path / "a.csv", "Title\n" + FORMS["joined.csv"], reading)
+    assert [
+        "header is on line 2" in reading.findings[0].message,
+        "1 line(s) that repeat" in reading.findings[1].message,
+    ] == [True, True]
 
 
 def test_unquoted_tsv_keeps_its_quotation_marks(tmp_path):

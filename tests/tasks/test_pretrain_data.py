@@ -18,6 +18,7 @@ from trainnb.common.errors import TrainnbError
 from trainnb.config.changes import phases
 from trainnb.data import parallel
 from trainnb.data.order import micro_batches
+from trainnb.data.reading import Reading
 from trainnb.rundir.files import RunDir
 from trainnb.tasks.pretrain.data import corpus, shards
 from trainnb.tasks.pretrain.data import shuffle as windows
@@ -209,7 +210,7 @@ def test_sentences_lose_no_text(text):
 
 def test_real_text_has_its_known_documents(shared):
     def count(*paths):
-        return sum(1 for _ in read_documents(paths, Settings(), []))
+        return sum(1 for _ in read_documents(paths, Settings(), Reading()))
 
     text = shared / "data" / "text"
     assert [count(text / "wikitext-2-raw" / f"wiki.{name}.raw") for name in ("valid", "test")] == [60, 60]

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
 from ..common.errors import TrainnbError
+from .reading import Reading
 
 # %% ../../nbs/data/text_files.ipynb #48037aa3
 MAX_RECORD = 4_000_000
@@ -140,8 +141,8 @@ def _legacy(path: Path) -> str:
     return best if scores[best] >= 0.8 else "utf-8"
 
 
-def encoding_of(path: Path, notes: list[str] | None = None) -> str:
-    """The encoding that reads all of `path`. A guess is added to `notes`."""
+def encoding_of(path: Path, reading: Reading | None = None) -> str:
+    """The encoding that reads all of `path`. A guess is added to `reading`."""
     encoding = _declared(path)
     if encoding is None and _first_bad_line(path, "utf-8") is None:
         return "utf-8"
@@ -151,24 +152,24 @@ def encoding_of(path: Path, notes: list[str] | None = None) -> str:
             f"{path.name}, line {line}: these bytes are not {encoding.removesuffix('-sig').upper()} text. "
             "The file is damaged, or its encoding is mixed or unknown. Save it as UTF-8."
         )
-    if notes is not None and encoding in _LEGACY:
-        notes.append(
+    if reading is not None and encoding in _LEGACY:
+        reading.note(
             f"{path.name} is not UTF-8 and was read as {encoding.upper()}. If it looks wrong, save it as UTF-8."
         )
     return encoding
 
 # %% ../../nbs/data/text_files.ipynb #34f0f541
 @contextmanager
-def open_text(path: Path, notes: list[str] | None = None) -> Iterator[TextIO]:
+def open_text(path: Path, reading: Reading | None = None) -> Iterator[TextIO]:
     """The file as text, with every kind of line ending read as a newline."""
-    encoding = encoding_of(path, notes)
+    encoding = encoding_of(path, reading)
     with open_bytes(path) as file:
         yield io.TextIOWrapper(file, encoding=encoding)
 
 
-def read_lines(path: Path, notes: list[str] | None = None) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path, reading: Reading | None = None) -> Iterator[tuple[int, str]]:
     """Each line's number, from 1, and its text without the ending. Blank lines are kept."""
-    with open_text(path, notes) as file:
+    with open_text(path, reading) as file:
         for number, raw in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
             line = raw.removesuffix("\n")
             if len(line) > MAX_RECORD:

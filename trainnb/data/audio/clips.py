@@ -25,6 +25,7 @@ from ...common.cache import cached
 from ...common.errors import TrainnbError
 from .decode import SAMPLE_RATE, BadClip, Waveform, decode, resample
 from ..order import Indices
+from ..reading import Reading
 
 # %% ../../../nbs/data/audio/clips.ipynb #30790497
 class Entry(NamedTuple):
@@ -59,23 +60,24 @@ def mapped_table(path: str | Path) -> pa.Table:
 
 
 def index(
-    key: object, entries: Callable[[list[str]], Iterable[Entry]], extra: Sequence[str]
-) -> tuple[pa.Table, list[str]]:
-    """The cached table of `entries`, and the notes that it added to the list it was given."""
+    key: object, entries: Callable[[Reading], Iterable[Entry]], extra: Sequence[str], reading: Reading
+) -> pa.Table:
+    """The cached table of `entries`. What was found in reading them is added to `reading`."""
     texts = ["id", "text", "place", "path", "column", "split", *(f"extra:{name}" for name in extra)]
     numbers = {"row": pa.int64(), "seconds": pa.float64(), "offset": pa.float64(), "digest": pa.uint64()}
     schema = pa.schema({**dict.fromkeys(texts, pa.string()), **numbers})
 
     def build(folder: Path) -> None:
-        notes: list[str] = []
-        records = (_record(entry, extra) for entry in entries(notes))
+        own = reading.fresh()
+        records = (_record(entry, extra) for entry in entries(own))
         with pa.ipc.new_stream(str(folder / "clips.arrow"), schema) as writer:
             while part := list(islice(records, 1 << 15)):
                 writer.write_table(pa.Table.from_pylist(part, schema))
-        (folder / "notes.json").write_text(json.dumps(list(dict.fromkeys(notes))))
+        own.save(folder)
 
-    folder = cached("audio-index", [1, key, list(extra)], build)
-    return mapped_table(folder / "clips.arrow"), json.loads((folder / "notes.json").read_bytes())
+    folder = cached("audio-index", [2, key, list(extra)], build)
+    reading.recall(folder)
+    return mapped_table(folder / "clips.arrow")
 
 # %% ../../../nbs/data/audio/clips.ipynb #50791e7c
 @cache

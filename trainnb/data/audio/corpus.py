@@ -23,6 +23,7 @@ from .scan import AudioScan, scan
 from .settings import AudioSettings
 from .sources import Lister, find_sources
 from ..order import Indices
+from ..reading import Reading
 from ..splits import choose_splits
 from ..summary import DataSummary, data_source
 
@@ -144,7 +145,7 @@ def _within_limits(corpus: AudioCorpus, settings: AudioSettings) -> AudioCorpus:
 def load_corpus(job: Job, *, extra: Sequence[str] = ()) -> AudioCorpus:
     """The clips of a speech job. `extra` names further columns to carry along, if the data has them."""
     settings, wanted = job.settings(AudioSettings), job.splits
-    lister = Lister(wanted_columns(settings, extra))
+    lister = Lister(wanted_columns(settings, extra), Reading.of(job))
     named = "+".join([wanted.train, wanted.validation or "", *(wanted.test or ())]).split("+")
     sources = find_sources(data_source(job, "speech"), lister, named)
     chosen = choose_splits(_with_subsets(job, sources), sources)
@@ -156,12 +157,12 @@ def load_corpus(job: Job, *, extra: Sequence[str] = ()) -> AudioCorpus:
     training = [name for name, selection in chosen.items() if name == "train" or selection.part == "carved"]
     splits = {name: found.clips for name, found in scans.items()}
     corpus = AudioCorpus(splits, sum(len(splits[name]) for name in training), settings.max_dropped_fraction)
-    notes = list(lister.notes)
+    notes = []
     if job.data is None:
         notes.append("No data is set, so this is the embedded sample: digits spoken by the espeak-ng synthesiser.")
     if unused := [name for name in sources if not any(name in selection.sources for selection in chosen.values())]:
         notes.append(f"These splits of the data are not used: {', '.join(unused[:20])}.")
-    corpus = corpus.noting(*(Finding("note", "data", note) for note in notes))
+    corpus = corpus.noting(*lister.reading.findings, *(Finding("note", "data", note) for note in notes))
     for name, found in scans.items():
         if len(found.misstated):
             message = f"{len(found.misstated):,} clip(s) are not as long as the length column says, in seconds"

@@ -20,6 +20,7 @@ import pyarrow as pa
 from ...common.errors import TrainnbError
 from .clips import Entry, mapped_table
 from .settings import AudioSettings
+from ..reading import Reading
 from ..tables.reader import Column, Row, match_columns, read_table
 from ..text_files import read_lines
 
@@ -101,26 +102,26 @@ def to_entry(row: Row, folder: Path, held: tuple[Path, int, int] | None = None) 
     )
 
 
-def manifest_entries(files: Iterable[Path], columns: Columns, notes: list[str]) -> Iterator[Entry]:
+def manifest_entries(files: Iterable[Path], columns: Columns, reading: Reading) -> Iterator[Entry]:
     """The rows of CSV, TSV, JSON or Parquet manifests."""
     for file in files:
         folder = file.absolute().parent
-        yield from (to_entry(row, folder) for row in read_table(file, columns, notes))
+        yield from (to_entry(row, folder) for row in read_table(file, columns, reading))
 
 # %% ../../../nbs/data/audio/readers.ipynb #8bb483fa
-def _row(record: Mapping[str, Any], columns: Columns, place: str, notes: list[str]) -> Row:
-    names = match_columns(list(record), columns, place, notes)
+def _row(record: Mapping[str, Any], columns: Columns, place: str, reading: Reading) -> Row:
+    names = match_columns(list(record), columns, place, reading)
     return Row({key: record[names[key]] if key in names else None for key in columns}, place, names)
 
 
-def librispeech_entries(files: Iterable[Path], columns: Columns, notes: list[str]) -> Iterator[Entry]:
+def librispeech_entries(files: Iterable[Path], columns: Columns, reading: Reading) -> Iterator[Entry]:
     """The lines of `*.trans.txt` files, each an id and a transcript. Clips lie beside them."""
     for file in files:
-        for number, line in read_lines(file, notes):
+        for number, line in read_lines(file, reading):
             if line.strip():
                 name, *text = line.split(maxsplit=1)
                 record = {"id": name, "path": f"{name}.flac", "text": "".join(text)}
-                yield to_entry(_row(record, columns, f"{file.name}, line {number}", notes), file.absolute().parent)
+                yield to_entry(_row(record, columns, f"{file.name}, line {number}", reading), file.absolute().parent)
 
 
 def _ljspeech_cells(line: str) -> list[str]:
@@ -131,21 +132,21 @@ def _ljspeech_cells(line: str) -> list[str]:
     return line.split("|")
 
 
-def ljspeech_entries(files: Iterable[Path], columns: Columns, notes: list[str]) -> Iterator[Entry]:
+def ljspeech_entries(files: Iterable[Path], columns: Columns, reading: Reading) -> Iterator[Entry]:
     """The lines of `metadata.csv`, which has no header."""
     for file in files:
-        for number, line in read_lines(file, notes):
+        for number, line in read_lines(file, reading):
             if line.replace("|", "").strip():
                 place, (name, *cells) = f"{file.name}, line {number}", _ljspeech_cells(line)
                 if not (texts := cells[:2]) or "".join(cells[2:]).strip():
                     raise TrainnbError(f"{place} should read id|text or id|text|normalised text.", field="data")
                 path = f"wavs/{name.strip().removesuffix('.wav')}.wav"
                 record = {"id": name.strip(), "path": path, "text": texts[-1].strip() or texts[0], "raw_text": texts[0]}
-                yield to_entry(_row(record, columns, place, notes), file.absolute().parent)
+                yield to_entry(_row(record, columns, place, reading), file.absolute().parent)
 
 # %% ../../../nbs/data/audio/readers.ipynb #ded28cdb
 def arrow_entries(
-    split: str, folder: Path, files: Iterable[Path], columns: Columns, notes: list[str]
+    split: str, folder: Path, files: Iterable[Path], columns: Columns, reading: Reading
 ) -> Iterator[Entry]:
     """The rows of one split of a `datasets` data set. Relative paths start at `folder`."""
     number = 0
@@ -154,7 +155,7 @@ def arrow_entries(
             table = mapped_table(file)
         except (pa.ArrowException, OSError) as error:
             raise TrainnbError(f"{file} is not a readable Arrow file: {error}", field="data") from None
-        names = match_columns(table.column_names, columns, f"The split {split!r}", notes)
+        names = match_columns(table.column_names, columns, f"The split {split!r}", reading)
         names.pop("split", None)
         held = pa.types.is_nested(table.schema.field(names["audio"]).type)
         light = table.select(sorted({name for key, name in names.items() if key != "audio" or not held}))

@@ -21,13 +21,14 @@ from ...common.errors import TrainnbError
 from .clips import Entry, index
 from .readers import Columns, arrow_entries, librispeech_entries, ljspeech_entries, manifest_entries
 from ..hub import read_object
-from ..splits import find_splits, refuse_copies
+from ..reading import Reading
+from ..tables.folders import choose_files, find_splits, refuse_copies
 from ..tables.reader import TABLE_SUFFIXES
 from ..tables.sources import is_hub_name, load_splits
 from ..text_files import read_lines
 
 # %% ../../../nbs/data/audio/sources.ipynb #1577ba94
-Reader = Callable[[Iterable[Path], Columns, list[str]], Iterator[Entry]]
+Reader = Callable[[Iterable[Path], Columns, Reading], Iterator[Entry]]
 Sources = dict[str, Callable[[], pa.Table]]
 
 
@@ -36,7 +37,7 @@ class Lister:
     """Lists files into cached indexes, and collects what their readers had to guess."""
 
     columns: Columns
-    notes: list[str] = field(default_factory=list)
+    reading: Reading = field(default_factory=Reading)
 
     def __call__(self, label: str, read: Reader, files: Sequence[Path]) -> pa.Table:
         try:  # Where a manifest's paths lead depends on `clips`, which may be unpacked after the first look.
@@ -44,9 +45,8 @@ class Lister:
         except OSError as error:
             raise TrainnbError(f"Cannot read {error.filename}: {error.strerror}.", field="data") from None
         extra = [name.removeprefix("extra:") for name in self.columns if name.startswith("extra:")]
-        table, notes = index([label, stamps, repr(self.columns)], partial(read, files, self.columns), extra)
-        self.notes.extend(note for note in notes if note not in self.notes)
-        return table
+        key = [label, stamps, repr(self.columns), self.reading.key(files)]
+        return index(key, partial(read, files, self.columns), extra, self.reading)
 
 # %% ../../../nbs/data/audio/sources.ipynb #de8697f8
 def _arrow(name: str, folder: Path, files: Sequence[Path], lister: Lister) -> pa.Table:
@@ -109,13 +109,13 @@ def _listed(name: str, files: Sequence[Path], lister: Lister) -> pa.Table:
 
 
 def _manifests(path: Path, lister: Lister, named: Sequence[str]) -> Sources:
-    found = find_splits(path, TABLE_SUFFIXES)
+    found = find_splits(path, lister.reading)
     if "validated" in found:
         unwanted = [*_NOT_CLIPS, *(name for name in _UNAPPROVED if name not in named)]
         found = {name: files for name, files in found.items() if name not in unwanted}
     if "manifest" in found and "train" not in found:
         if beside := [name for name in found if name != "manifest"]:
-            lister.notes.append(f"Only the manifest is read, and not what is beside it: {', '.join(beside[:20])}.")
+            lister.reading.note(f"Only the manifest is read, and not what is beside it: {', '.join(beside[:20])}.")
         found = {"manifest": found["manifest"]}
     if len(found) > 1:
         return {name: partial(_listed, name, files, lister) for name, files in found.items()}
@@ -131,7 +131,7 @@ def _manifests(path: Path, lister: Lister, named: Sequence[str]) -> Sources:
 # %% ../../../nbs/data/audio/sources.ipynb #d415ea7c
 def _librispeech(path: Path, lister: Lister) -> Sources:
     def subset(folder: Path, pattern: str) -> pa.Table:
-        return lister("librispeech", librispeech_entries, sorted(folder.glob(pattern)))
+        return lister("librispeech", librispeech_entries, choose_files(sorted(folder.glob(pattern)), lister.reading))
 
     for pattern in ("[!.]*.trans.txt", "*/[!.]*.trans.txt", "*/*/[!.]*.trans.txt"):
         if any(path.glob(pattern)):
@@ -141,10 +141,10 @@ def _librispeech(path: Path, lister: Lister) -> Sources:
     }
 
 
-def _is_ljspeech(file: Path) -> bool:
+def _is_ljspeech(file: Path, reading: Reading) -> bool:
     if not (file.name == "metadata.csv" and file.is_file() and (file.parent / "wavs").is_dir()):
         return False
-    first = next((line for _, line in read_lines(file) if line.strip()), "")
+    first = next((line for _, line in read_lines(file, reading.fresh()) if line.strip()), "")
     return "|" in first and not re.search(r"(?i)(^|\|)\s*(text|sentence|transcript(ion)?)\s*(\||$)", first)
 
 
@@ -153,7 +153,7 @@ def find_sources(data: str, lister: Lister, named: Sequence[str] = ()) -> Source
     path = Path(data)
     if is_hub_name(data):
         return _hub(data, lister)
-    if _is_ljspeech(metadata := path / "metadata.csv" if path.is_dir() else path):
+    if _is_ljspeech(metadata := path / "metadata.csv" if path.is_dir() else path, lister.reading):
         return {"train": partial(lister, "ljspeech", ljspeech_entries, [metadata])}
     if path.is_dir():
         if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():

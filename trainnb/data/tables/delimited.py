@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import TrainnbError
+from ..reading import Reading
 from ..text_files import MAX_RECORD, read_lines
 
 # %% ../../../nbs/data/tables/delimited.ipynb #114ec64b
@@ -65,16 +66,16 @@ def _is_quoted(path: Path, start: int) -> bool:
 
 
 def csv_records(
-    path: Path, known: Callable[[Sequence[str]], int], notes: list[str]
+    path: Path, known: Callable[[Sequence[str]], int], reading: Reading
 ) -> Iterator[tuple[int, list[str], list[str]]]:
     """Each row's line, the header and the row's cells. `known` counts the wanted columns among some names."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     if (found := _header(path, known)) is None:
         return
     start, separator = found
-    *above, _ = islice(read_lines(path, notes), start)
+    *above, _ = islice(read_lines(path, reading), start)
     if any(line.strip(_FILLER) for _, line in above):
-        notes.append(f"{path.name}: the header is on line {start}, and what stands above it is not read.")
+        reading.note(f"{path.name}: the header is on line {start}, and what stands above it is not read.")
     rows = _cells(path, start, separator, quoted=separator != "\t" or _is_quoted(path, start))
     _, header = next(rows)
     while not header[-1]:
@@ -92,4 +93,4 @@ def csv_records(
         else:
             yield number, header, cells
     if repeats:
-        notes.append(f"{path.name}: {repeats} line(s) that repeat the header are not read as rows.")
+        reading.note(f"{path.name}: {repeats} line(s) that repeat the header are not read as rows.")

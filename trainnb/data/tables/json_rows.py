@@ -14,6 +14,7 @@ from typing import Any, TextIO
 
 from ...common.errors import TrainnbError
 from ...common.json_files import MAX_DEPTH, too_deep, unique_keys
+from ..reading import Reading
 from ..text_files import MAX_RECORD, open_text
 
 # %% ../../../nbs/data/tables/json_rows.ipynb #278270db
@@ -102,9 +103,9 @@ def _array(window: _Window) -> Iterator[tuple[int, dict[str, Any]]]:
             raise window.fault("not valid JSON (a comma is missing before this row)")
 
 
-def json_records(path: Path, notes: list[str] | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
+def json_records(path: Path, reading: Reading | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each record, with the line on which it starts."""
-    with open_text(path, notes) as file:
+    with open_text(path, reading) as file:
         window = _Window(file, path.name)
         if window.peek() == "{" and (wrapper := _WRAPPER.match(window.text, window.at)):
             window.advance(wrapper.end() + 1)

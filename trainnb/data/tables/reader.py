@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from ...common.errors import TrainnbError
+from ..reading import Reading
 from .delimited import csv_records
 from .json_rows import json_records
 from ..text_files import open_bytes, open_text, suffix_of
@@ -60,7 +61,7 @@ class Row(NamedTuple):
     """For a column of class numbers, their names, where the file stores them as `datasets` does."""
 
 # %% ../../../nbs/data/tables/reader.ipynb #c7ce15a4
-def match_columns(header: Sequence[str], columns: Mapping[str, Column], place: str, notes: list[str]) -> dict[str, str]:
+def match_columns(header: Sequence[str], columns: Mapping[str, Column], place: str, reading: Reading) -> dict[str, str]:
     """The name in `header` of each wanted column that is there."""
     names = {}
     for key, column in columns.items():
@@ -80,7 +81,7 @@ def match_columns(header: Sequence[str], columns: Mapping[str, Column], place: s
         rivals = [other for other in header if _plain(other) in usual and other not in names.values()]
         if rivals and (field := columns[key].field):
             note = f"The {key} is read from the column {name!r}, not {rivals[0]!r}. Set {field} to choose."
-            notes.extend({note}.difference(notes))
+            reading.note(note)
     return names
 
 
@@ -90,36 +91,36 @@ def class_codes(schema: Any, names: Mapping[str, str]) -> dict[str, Sequence[str
     return {key: features[name]["names"] for key, name in names.items() if "names" in features.get(name, {})}
 
 # %% ../../../nbs/data/tables/reader.ipynb #3bbabe7d
-def _json_rows(path: Path, columns: Mapping[str, Column], notes: list[str]) -> Iterator[Row]:
+def _json_rows(path: Path, columns: Mapping[str, Column], reading: Reading) -> Iterator[Row]:
     header: list[str] | None = None
     names: dict[str, str] = {}
-    for line, record in json_records(path, notes):
+    for line, record in json_records(path, reading):
         place = f"{path.name}, line {line}"
         if list(record) != header:
             header = list(record)
-            names = match_columns(header, columns, place, notes)
+            names = match_columns(header, columns, place, reading)
         yield Row({key: record[names[key]] if key in names else None for key in columns}, place, names)
 
 
-def _csv_rows(path: Path, columns: Mapping[str, Column], notes: list[str]) -> Iterator[Row]:
+def _csv_rows(path: Path, columns: Mapping[str, Column], reading: Reading) -> Iterator[Row]:
     def known(header: Sequence[str]) -> int:
         return sum(bool(column.among(header)) for column in columns.values())
 
     names: dict[str, str] | None = None
-    for line, header, cells in csv_records(path, known, notes):
+    for line, header, cells in csv_records(path, known, reading):
         if names is None:
-            names = match_columns(header, columns, f"{path.name}, in the header", notes)
+            names = match_columns(header, columns, f"{path.name}, in the header", reading)
             places = {key: header.index(name) for key, name in names.items()}
         values = {key: cells[places[key]] if key in places else None for key in columns}
         yield Row(values, f"{path.name}, line {line}", names)
 
 
-def _parquet_rows(path: Path, columns: Mapping[str, Column], notes: list[str]) -> Iterator[Row]:
+def _parquet_rows(path: Path, columns: Mapping[str, Column], reading: Reading) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
-            names = match_columns(file.schema_arrow.names, columns, path.name, notes)
+            names = match_columns(file.schema_arrow.names, columns, path.name, reading)
             codes = class_codes(file.schema_arrow, names)
             batches = file.iter_batches(1024, columns=sorted(set(names.values())), use_threads=False)
             for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
@@ -129,16 +130,16 @@ def _parquet_rows(path: Path, columns: Mapping[str, Column], notes: list[str]) -
         raise TrainnbError(f"{path.name} is not a readable Parquet file: {error}") from None
 
 # %% ../../../nbs/data/tables/reader.ipynb #dbfd58b0
-def read_table(path: Path, columns: Mapping[str, Column], notes: list[str] | None = None) -> Iterator[Row]:
-    """The rows of a file. What had to be guessed or passed over is added to `notes`."""
-    notes = [] if notes is None else notes
+def read_table(path: Path, columns: Mapping[str, Column], reading: Reading | None = None) -> Iterator[Row]:
+    """The rows of a file. What had to be guessed or passed over is added to `reading`."""
+    reading = reading or Reading()
     suffix = suffix_of(path)
     with open_bytes(path) as file:
         magic = file.read(4)
     if magic == b"PAR1" or suffix == ".parquet":
-        return _parquet_rows(path, columns, notes)
+        return _parquet_rows(path, columns, reading)
     with open_text(path) as text:
         start = text.read(4096)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', start):
-        return _json_rows(path, columns, notes)
-    return _csv_rows(path, columns, notes)
+        return _json_rows(path, columns, reading)
+    return _csv_rows(path, columns, reading)

@@ -17,7 +17,8 @@ from typing import Any
 
 from ...common.cache import cached, file_key
 from ...common.errors import TrainnbError, require
-from ..splits import find_splits, refuse_copies
+from ..reading import Reading
+from .folders import find_splits, refuse_copies
 from .reader import TABLE_SUFFIXES, Column, Row, class_codes, match_columns, read_table
 
 # %% ../../../nbs/data/tables/sources.ipynb #58b8568b
@@ -29,19 +30,21 @@ class Table:
     """What to call it in a message."""
     key: object
     """Changes when the content may have."""
-    read: Callable[[Mapping[str, Column], list[str]], Iterator[Row]]
-    """Takes the columns and notes of `read_table`."""
+    read: Callable[[Mapping[str, Column], Reading], Iterator[Row]]
+    """Takes the columns and the reading, as `read_table` does."""
+    files: tuple[Path, ...] = ()
+    """For `Reading.key`."""
 
 
 def _file_table(name: str, files: list[Path]) -> Table:
-    def read(columns: Mapping[str, Column], notes: list[str]) -> Iterator[Row]:
+    def read(columns: Mapping[str, Column], reading: Reading) -> Iterator[Row]:
         refuse_copies(name, files)
         for file in files:
-            yield from read_table(file, columns, notes)
+            yield from read_table(file, columns, reading)
 
     # A dangling link is reported if its split is read, and does no harm otherwise.
     keys = [(file.name, file_key(file) if file.exists() else None) for file in files]
-    return Table(files[0].name if len(files) == 1 else f"The split {name!r}", keys, read)
+    return Table(files[0].name if len(files) == 1 else f"The split {name!r}", keys, read, tuple(files))
 
 # %% ../../../nbs/data/tables/sources.ipynb #681ace6e
 _HUB_NAME = re.compile(r"(?P<path>\w[\w.-]*(?:/[\w.-]+)?)(?:[:/](?P<name>[\w.-]+))?(?:@(?P<revision>[\w./-]+))?", re.A)
@@ -59,9 +62,9 @@ def load_splits(data: str) -> dict[str, Any]:
     return {str(name): split for name, split in loaded.items()} if isinstance(loaded, dict) else {"train": loaded}
 
 
-def _dataset_rows(data: str, split: str, columns: Mapping[str, Column], notes: list[str]) -> Iterator[Row]:
+def _dataset_rows(data: str, split: str, columns: Mapping[str, Column], reading: Reading) -> Iterator[Row]:
     dataset = load_splits(data)[split]
-    names = match_columns(dataset.column_names, columns, f"split {split}", notes)
+    names = match_columns(dataset.column_names, columns, f"split {split}", reading)
     codes = class_codes(dataset.features.arrow_schema, names)
     for number, record in enumerate(dataset.select_columns(sorted(set(names.values()))), 1):
         values = {key: record[names[key]] if key in names else None for key in columns}
@@ -87,11 +90,11 @@ def is_hub_name(data: str) -> bool:
     return not local and _HUB_NAME.fullmatch(data) is not None
 
 
-def table_splits(data: str) -> dict[str, Table]:
+def table_splits(data: str, reading: Reading) -> dict[str, Table]:
     """The splits of a file, a folder, a data set saved with `save_to_disk`, or a hub data set."""
     path = Path(data)
     if (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow"))):
         return _dataset_tables(data, [file_key(file) for file in sorted(path.rglob("*")) if file.is_file()])
     if is_hub_name(data):
         return _dataset_tables(data, data)
-    return {name: _file_table(name, files) for name, files in find_splits(path, TABLE_SUFFIXES).items()}
+    return {name: _file_table(name, files) for name, files in find_splits(path, reading).items()}

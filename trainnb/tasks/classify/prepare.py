@@ -18,6 +18,7 @@ from ...common.errors import Finding, TrainnbError
 from ...config.job import Job
 from ...data.hub import inherited_config, model_config, model_folder
 from ...data.parallel import outside_kernel
+from ...data.reading import Reading
 from ...data.splits import Selection, choose_splits
 from ...data.summary import DataSummary, data_source
 from ...data.tables.reader import Column
@@ -55,27 +56,28 @@ class _Split:
             yield example._replace(id=number) if example.id is None else example
 
 
-def _read(job: Job) -> tuple[dict[str, _Split], dict[str, Table]]:
-    tables = table_splits(data_source(job, "tnews"))
+def _read(job: Job, reading: Reading) -> tuple[dict[str, _Split], dict[str, Table]]:
+    tables = table_splits(data_source(job, "tnews"), reading)
     splits = {}
     for name, selection in choose_splits(
         job, [name for name in tables if name != "labels" or len(tables) == 1]
     ).items():
         need_labels = job.max_steps != 0 and name in ("train", "validation")
         scans = [
-            scan_table(tables[name], job.settings(Settings), need_labels=need_labels) for name in selection.sources
+            scan_table(tables[name], job.settings(Settings), reading, need_labels=need_labels)
+            for name in selection.sources
         ]
         splits[name] = _Split(selection, scans)
     return splits, tables
 
 # %% ../../../nbs/tasks/classify/prepare.ipynb #90e75bc5
-def _listed_names(tables: dict[str, Table], notes: list[str]) -> dict[str, Any]:
+def _listed_names(tables: dict[str, Table], reading: Reading) -> dict[str, Any]:
     columns = {"label": Column(("label", "id")), "name": Column(("label_desc", "label_des", "label_name", "name"))}
     try:
-        rows = tables["labels"].read(columns, notes) if "labels" in tables else ()
+        rows = tables["labels"].read(columns, reading) if "labels" in tables else ()
         return {label_key(row.values["label"]): row.values["name"] for row in rows}
     except TrainnbError as error:
-        notes.append(f"No class names are taken from {error}")
+        reading.note(f"No class names are taken from {error}")
         return {}
 
 
@@ -91,8 +93,8 @@ def _withheld(split: _Split, classes: Classes | None = None) -> bool:
     return all(set(scan.labels) <= {"-1"} for scan in split.scans) and not (classes and "-1" in classes.indices())
 
 
-def _classes(job: Job, splits: dict[str, _Split], tables: dict[str, Table], notes: list[str]) -> Classes:
-    listed = _listed_names(tables, notes)
+def _classes(job: Job, splits: dict[str, _Split], tables: dict[str, Table], reading: Reading) -> Classes:
+    listed = _listed_names(tables, reading)
     if "train" in splits:
         classes = data_classes(_seen(splits["train"].scans, listed))
     else:
@@ -103,7 +105,7 @@ def _classes(job: Job, splits: dict[str, _Split], tables: dict[str, Table], note
             classes = own
         elif "train" in tables:
             classes = data_classes(
-                _seen([scan_table(tables["train"], job.settings(Settings), need_labels=False)], listed)
+                _seen([scan_table(tables["train"], job.settings(Settings), reading, need_labels=False)], listed)
             )
         else:
             classes = data_classes(seen)
@@ -138,23 +140,23 @@ def _gaps(job: Job, splits: dict[str, _Split]) -> Iterator[Finding]:
 
 
 def _checked(job: Job) -> tuple[dict[str, _Split], Classes, list[Finding]]:
-    splits, tables = _read(job)
-    notes = [note for split in splits.values() for scan in split.scans for note in scan.notes]
+    reading = Reading.of(job)
+    splits, tables = _read(job, reading)
     findings = [*_gaps(job, splits), *odd_labels(_seen(splits["train"].scans, {}) if "train" in splits else {})]
     for finding in findings:
         if finding.level == "error":
             raise TrainnbError(finding.message, field=finding.field)
-    classes = _classes(job, splits, tables, notes)
+    classes = _classes(job, splits, tables, reading)
     if job.data is None:
-        notes.append("No data was given, so this uses the embedded sample: a few hundred model-written headlines.")
+        reading.note("No data was given, so this uses the embedded sample: a few hundred model-written headlines.")
     if "validation" in splits and (carved := splits["validation"].selection).part == "carved":
-        notes.append(
+        reading.note(
             f"There is no validation split, so {carved.fraction:.0%} of the training rows are set aside as one."
         )
     if job.max_steps == 0 and not (classes.from_model or job.init_from or job.branch_from):
         message = f"model={job.model!r} is not a fine-tuned classifier, so with max_steps=0 its predictions are random."
         findings.append(Finding("warning", "model", message))
-    return splits, classes, list(dict.fromkeys([*findings, *(Finding("note", "data", note) for note in notes)]))
+    return splits, classes, list(dict.fromkeys([*findings, *reading.findings]))
 
 
 def inspect(job: Job) -> DataSummary:

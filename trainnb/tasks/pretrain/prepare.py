@@ -17,6 +17,7 @@ from ...common.atomic import write_atomically
 from ...common.errors import Finding, TrainnbError
 from ...common.html import facts_html
 from ...config.job import Job
+from ...data.reading import Reading
 from ...data.summary import DataSummary, data_source
 from ...data.wordpiece import WordPiece, read_wordpiece
 from ...rundir.files import RunDir
@@ -50,18 +51,18 @@ class Prepared:
 # %% ../../../nbs/tasks/pretrain/prepare.ipynb #1c9ce22e
 def _own_tokenizer(job: Job, text: Path, config: dict[str, Any], kept: Path | None) -> tuple[WordPiece, str]:
     """The tokenizer trained on `text`, and what decided it."""
-    settings, files = job.settings(Settings), list_files(text)
+    settings, files, reading = job.settings(Settings), list_files(text), Reading.of(job)
     if has_weights(job) or job.init_from or job.branch_from or any(map(is_shard, files)):
         raise TrainnbError(
             "Raw text needs the tokenizer that the earlier weights or shards were made with. Set task.tokenizer.",
             field="task.tokenizer",
         )
     size = config.get("vocab_size", settings.vocab_size or BERT_VOCABULARY)
-    size, paths = min(size, settings.vocab_size or size), text_splits(text, files)["train"]
-    key = tokenizer_key(paths, settings, size)
+    size, paths = min(size, settings.vocab_size or size), text_splits(text, files, reading)["train"]
+    key = tokenizer_key(paths, settings, size, reading)
     if kept and (kept / "trained_on.json").is_file() and (kept / "trained_on.json").read_text() == key:
         return read_wordpiece(kept / "tokenizer.json"), key
-    vocabulary = trained_tokenizer(paths, settings, size)
+    vocabulary = trained_tokenizer(paths, settings, size, reading)
     if kept:
         vocabulary.save(kept)
         write_atomically(kept / "trained_on.json", key)
@@ -82,24 +83,28 @@ def _from_shards(job: Job, splits: dict[str, list[Path]], vocabulary: WordPiece 
     return Prepared(source, config, vocabulary, None)
 
 
-def _from_text(job: Job, splits: dict[str, list[Path]], vocabulary: WordPiece, tokenizer_id: str) -> Prepared:
+def _from_text(
+    job: Job, splits: dict[str, list[Path]], vocabulary: WordPiece, tokenizer_id: str, reading: Reading
+) -> Prepared:
     settings, config = job.settings(Settings), {"vocab_size": len(vocabulary.tokens), **bert_config(job)}
     check_text_fits(settings, vocabulary, config)
     masker = Masker(vocabulary, settings.mask_probability, settings.max_predictions)
-    return Prepared(text_source(job, splits, vocabulary, tokenizer_id), config, vocabulary, masker)
+    return Prepared(text_source(job, splits, vocabulary, tokenizer_id, reading), config, vocabulary, masker)
 
 
 def load(job: Job, run: Path | None = None) -> Prepared:
     """The job's data, from the cache where it can be. `run` is the run directory, which keeps the tokenizer."""
     settings, data, config = job.settings(Settings), Path(data_source(job, SAMPLE)), bert_config(job)
     files, text, kept = list_files(data), Path(settings.tokenizer_data or data), run and RunDir(run).tokenizer
-    sharded = any(map(is_shard, files))
-    splits = shard_splits(data, files, settings, trains=job.max_steps != 0) if sharded else text_splits(data, files)
+    sharded, reading = any(map(is_shard, files)), Reading.of(job)
+    splits = (
+        shard_splits(data, files, settings, trains=job.max_steps != 0) if sharded else text_splits(data, files, reading)
+    )
     if (vocabulary := given_tokenizer(job, text)) and kept:
         vocabulary.save(kept)
     if not sharded:
         chosen = (vocabulary, vocabulary.digest) if vocabulary else _own_tokenizer(job, text, config, kept)
-        prepared = _from_text(job, splits, *chosen)
+        prepared = _from_text(job, splits, *chosen, reading)
     elif vocabulary or text == data or any(map(is_shard, list_files(text))):
         prepared = _from_shards(job, splits, vocabulary)
     else:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from ..reader import ParsedLog, Reader, first, number
 from ....common.errors import TrainnbError
+from ....data.reading import Reading
 from ....data.tables.delimited import csv_records
 
 # %% ../../../../nbs/analysis/logs/formats/metrics.ipynb #87750fd1
@@ -62,7 +63,8 @@ class Lightning(ParsedLog):
     def read_file(self, path: Path) -> None:
         """Read all of `path`. Only its last line may be incomplete."""
         columns: dict[str, int] = {}
-        records = csv_records(path, lambda header: len(_columns(header)), self.facts.notes)
+        reading = Reading()
+        records = csv_records(path, lambda header: len(_columns(header)), reading)
         line = 0
         while True:
             try:
@@ -81,6 +83,7 @@ class Lightning(ParsedLog):
             except ValueError as error:
                 raise TrainnbError(f"{path.name}, line {line}: {error}. Write numbers as in 1234.5.") from None
             self.format = "lightning_csv"
+        self.facts.notes.extend(finding.message for finding in reading.findings)
         if columns and "loss" not in columns:
             self.facts.notes.append(f"No column is named like a training loss: {', '.join(header)[:300]}.")
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from ....common.cache import cached
 from ....common.errors import TrainnbError
+from ....data.reading import Reading
 from ....data.tables.reader import Column, Row
 from ....data.tables.sources import Table
 from ..settings import Settings
@@ -94,7 +95,6 @@ class TableScan:
     """By `label_key`: the `value` as first written, its `name`, first `place`, and number of `texts`."""
     gaps: dict[str, tuple[int, str]] = field(default_factory=dict)
     """For the text, pair, label and id: how many rows have none, and the first of them."""
-    notes: list[str] = field(default_factory=list)
 
     def have(self, key: str) -> int:
         """How many rows have a text, pair, label or id."""
@@ -134,11 +134,11 @@ def _count_label(scan: TableScan, row: Row, label: Label, has_text: bool) -> Non
     scan.labels[key]["texts"] += has_text
 
 # %% ../../../../nbs/tasks/classify/data/rows.ipynb #cd0675b2
-def _read(table: Table, columns: dict[str, Column], folder: Path) -> None:
+def _read(table: Table, columns: dict[str, Column], reading: Reading, folder: Path) -> None:
     scan, digest = TableScan(), hashlib.sha256()
     encode = json.JSONEncoder(ensure_ascii=False).encode
     with (folder / "rows.jsonl").open("wb") as file:
-        for row in table.read(columns, scan.notes):
+        for row in table.read(columns, reading):
             example = _example(row, columns["label"].required)
             for key, value in zip(Example._fields, example, strict=True):
                 if value is None or value == "":
@@ -157,12 +157,14 @@ def _read(table: Table, columns: dict[str, Column], folder: Path) -> None:
     if not scan.rows:
         raise TrainnbError(f"{table.title} is empty: it has no rows.", field="data")
     scan.digest = digest.hexdigest()
+    reading.save(folder)
     (folder / "scan.json").write_text(json.dumps(asdict(scan)), encoding="utf-8")
 
 
-def scan_table(table: Table, settings: Settings, *, need_labels: bool) -> TableScan:
+def scan_table(table: Table, settings: Settings, reading: Reading, *, need_labels: bool) -> TableScan:
     """Check every row of a split. Until its files change, a second call reads nothing."""
     columns = wanted_columns(settings, need_labels=need_labels)
-    key = [2, table.key, [asdict(column) for column in columns.values()]]
-    folder = cached("classify-rows", key, lambda folder: _read(table, columns, folder))
+    key = [3, table.key, reading.key(table.files), [asdict(column) for column in columns.values()]]
+    folder = cached("classify-rows", key, lambda folder: _read(table, columns, reading.fresh(), folder))
+    reading.recall(folder)
     return TableScan(**{**json.loads((folder / "scan.json").read_text(encoding="utf-8")), "folder": str(folder)})

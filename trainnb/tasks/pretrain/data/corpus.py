@@ -22,6 +22,7 @@ from ....common.atomic import write_atomically
 from ....common.cache import cached, file_key
 from ....data.order import Indices, derive_seed
 from ....data.parallel import in_parallel
+from ....data.reading import Reading
 from ....data.text_files import open_bytes, suffix_of
 from ....data.wordpiece import WordPiece, read_wordpiece, train_wordpiece
 from .documents import read_documents, sentences
@@ -54,22 +55,25 @@ def _size(paths: Sequence[Path]) -> int:
     return sum(path.stat().st_size for path in paths)
 
 # %% ../../../../nbs/tasks/pretrain/data/corpus.ipynb #9fab14c9
-def tokenizer_key(paths: Sequence[Path], settings: Settings, size: int) -> str:
+def tokenizer_key(paths: Sequence[Path], settings: Settings, size: int, reading: Reading) -> str:
     """All that decides a trained tokenizer."""
-    return json.dumps([text_digest(paths), size, settings.lowercase, settings.text_column])
+    return json.dumps(
+        [text_digest(paths), size, settings.lowercase, settings.text_column, *reading.fingerprints(paths)]
+    )
 
 
-def trained_tokenizer(paths: Sequence[Path], settings: Settings, size: int) -> WordPiece:
+def trained_tokenizer(paths: Sequence[Path], settings: Settings, size: int, reading: Reading) -> WordPiece:
     """A vocabulary of at most `size` tokens for the text in `paths`."""
 
     def texts() -> Iterable[str]:
-        documents = read_documents(paths, Settings(text_column=settings.text_column), [])
+        documents = read_documents(paths, Settings(text_column=settings.text_column), reading.fresh())
         return islice(documents, 0, None, max(1, math.ceil(_size(paths) / TOKENIZER_BYTES)))
 
     def build(folder: Path) -> None:
         train_wordpiece(texts, size, lowercase=settings.lowercase).save(folder)
 
-    return read_wordpiece(cached("wordpiece", tokenizer_key(paths, settings, size), build) / "tokenizer.json")
+    key = [tokenizer_key(paths, settings, size, reading), reading.key(paths)]
+    return read_wordpiece(cached("wordpiece", key, build) / "tokenizer.json")
 
 # %% ../../../../nbs/tasks/pretrain/data/corpus.ipynb #1dab2b92
 def _tokenize(texts: Sequence[str], vocabulary: WordPiece) -> Iterator[Document]:
@@ -124,7 +128,6 @@ class TextCorpus:
     carved: list[Span]
     counts: Indices
     """How often each token occurs in the text that is kept."""
-    notes: list[str]
 
 
 def _parts(documents: Iterable[str]) -> Iterator[list[str]]:
@@ -139,33 +142,35 @@ def _parts(documents: Iterable[str]) -> Iterator[list[str]]:
         yield part
 
 
-def _gather(folder: Path, notes: list[str], vocabulary: WordPiece) -> None:
+def _gather(folder: Path, vocabulary: WordPiece) -> None:
     counts, rows = np.zeros(len(vocabulary.tokens), np.int64), {}
     for path in sorted(folder.glob("part-*.json")):
         rows[path.stem] = json.loads(path.read_text())
         counts += rows[path.stem].pop("counts")
-    write_atomically(folder / "corpus.json", json.dumps({"rows": rows, "counts": counts.tolist(), "notes": notes}))
+    write_atomically(folder / "corpus.json", json.dumps({"rows": rows, "counts": counts.tolist()}))
 
 
 def pair_text(
-    paths: Sequence[Path], vocabulary: WordPiece, settings: Settings, fraction: float, seed: int
+    paths: Sequence[Path], vocabulary: WordPiece, settings: Settings, fraction: float, seed: int, reading: Reading
 ) -> TextCorpus:
     """The rows for the text in `paths`, with `fraction` of it held out."""
 
     def build(folder: Path) -> None:
-        notes: list[str] = []
-        parts = enumerate(_parts(read_documents(paths, settings, notes)))
+        own = reading.fresh()
+        parts = enumerate(_parts(read_documents(paths, settings, own)))
         calls = ((folder / f"part-{number:06}", texts, vocabulary, settings, fraction, seed) for number, texts in parts)
         in_parallel(_build_part, (call for call in calls if not call[0].with_suffix(".json").exists()), _size(paths))
-        _gather(folder, notes, vocabulary)
+        _gather(folder, vocabulary)
+        own.save(folder)
 
     used = settings.model_dump(include={"max_length", "next_sentence", "short_probability", "documents", "text_column"})
-    key = [text_digest(paths), vocabulary.digest, used, fraction, seed, PART_CHARACTERS]
+    key = [text_digest(paths), reading.key(paths), vocabulary.digest, used, fraction, seed, PART_CHARACTERS]
     folder = cached("pairs", key, build, resumable=True)
+    reading.recall(folder)
     index = json.loads((folder / "corpus.json").read_text())
 
     def spans(name: str) -> list[Span]:
         sizes = ((part, rows[name]) for part, rows in index["rows"].items() if rows[name])
         return [Span(str(folder / f"{part}.{name}.hdf5"), 0, size, _CHUNK_ROWS) for part, size in sizes]
 
-    return TextCorpus(spans("kept"), spans("carved"), np.array(index["counts"]), index["notes"])
+    return TextCorpus(spans("kept"), spans("carved"), np.array(index["counts"]))

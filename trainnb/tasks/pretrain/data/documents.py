@@ -13,8 +13,10 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 
 from ....common.errors import TrainnbError
-from ....data.tables.reader import TABLE_SUFFIXES, Column, read_table
-from ....data.text_files import read_lines, suffix_of
+from ....data.reading import Reading
+from ....data.tables.folders import is_table
+from ....data.tables.reader import Column, read_table
+from ....data.text_files import read_lines
 from ..settings import Settings
 
 # %% ../../../../nbs/tasks/pretrain/data/documents.ipynb #95a83cbc
@@ -89,26 +91,26 @@ def split_documents(lines: Iterable[str], layout: str) -> Iterator[str]:
         yield "\n".join(document).strip()
 
 # %% ../../../../nbs/tasks/pretrain/data/documents.ipynb #dc947585
-TEXT_SUFFIXES = (".txt", ".text", ".raw", ".tokens", ".md", "", *TABLE_SUFFIXES)
+TEXT_SUFFIXES = (".txt", ".text", ".raw", ".tokens", ".md", "")
 
 
-def _table_documents(path: Path, column: str, notes: list[str]) -> Iterator[str]:
-    for row in read_table(path, {"text": Column((column,), field="task.text_column")}, notes):
+def _table_documents(path: Path, column: str, reading: Reading) -> Iterator[str]:
+    for row in read_table(path, {"text": Column((column,), field="task.text_column")}, reading):
         text = row.values["text"]
         if not isinstance(text, str | None):
             raise TrainnbError(f"{row.place}: {column} is {text!r:.60}, not text.", field="data")
         yield (text or "").strip()
 
 
-def read_documents(paths: Sequence[Path], settings: Settings, notes: list[str]) -> Iterator[str]:
-    """The documents of `paths`, in order. When they are exhausted, `notes` says how they were found."""
+def read_documents(paths: Sequence[Path], settings: Settings, reading: Reading) -> Iterator[str]:
+    """The documents of `paths`, in order. When they are exhausted, `reading` says how they were found."""
     layouts: Counter[str] = Counter()
     empty: list[str] = []
     for path in paths:
-        if suffix_of(path) in TABLE_SUFFIXES:
-            layout, documents = "rows", _table_documents(path, settings.text_column, notes)
+        if is_table(path):
+            layout, documents = "rows", _table_documents(path, settings.text_column, reading)
         else:
-            lines = (line.strip() for _, line in read_lines(path, notes))
+            lines = (line.strip() for _, line in read_lines(path, reading))
             head, layout = list(islice(lines, 500)), settings.documents
             layout = guess_layout(head, alone=len(paths) == 1) if layout == "auto" else layout
             documents = split_documents(chain(head, lines), layout)
@@ -119,6 +121,6 @@ def read_documents(paths: Sequence[Path], settings: Settings, notes: list[str]) 
         if layouts.total() == before:
             empty.append(path.name)
     if empty:
-        notes.append(f"{len(empty):,} of the files are empty: {', '.join(empty[:5])}.")
+        reading.note(f"{len(empty):,} of the files are empty: {', '.join(empty[:5])}.")
     found = ", ".join(f"{count:,} by {layout}" for layout, count in layouts.items())
-    notes.append(f"Documents found: {found}. task.documents sets what separates them in plain text.")
+    reading.note(f"Documents found: {found}. task.documents sets what separates them in plain text.")

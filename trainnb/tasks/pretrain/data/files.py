@@ -13,6 +13,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ....common.errors import Finding, TrainnbError
+from ....data.reading import Reading
+from ....data.tables.folders import choose_files, is_table
+from ....data.tables.reader import TABLE_SUFFIXES
 from ....data.text_files import suffix_of
 from ....rundir.files import RunDir
 from .documents import TEXT_SUFFIXES
@@ -101,14 +104,15 @@ def _by_name(source: Path, texts: Sequence[Path]) -> dict[str, list[Path]]:
     return splits
 
 
-def text_splits(source: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
+def text_splits(source: Path, files: Sequence[Path], reading: Reading) -> dict[str, list[Path]]:
     """The text files of each split."""
     if list(files) == [source]:
         return {"train": [source]}
-    texts = [file for file in files if suffix_of(file) in TEXT_SUFFIXES and not _NOT_CORPUS.fullmatch(file.name)]
+    texts = [file for file in files if suffix_of(file) in TEXT_SUFFIXES or is_table(file)]
+    texts = choose_files([file for file in texts if not _NOT_CORPUS.fullmatch(file.name)], reading)
     if not texts:
         found = f"only {some_names(files)}" if files else "no files"
-        kinds = ", ".join(filter(None, (*SHARD_SUFFIXES, *TEXT_SUFFIXES)))
+        kinds = ", ".join(filter(None, (*SHARD_SUFFIXES, *TEXT_SUFFIXES, *TABLE_SUFFIXES)))
         raise TrainnbError(f"{source} has no shards and no text ({kinds}): it has {found}.", field="data")
     splits = _by_name(source, texts)
     return splits if "train" in splits and "" not in splits else {"train": texts}

@@ -14,6 +14,7 @@ from typing import Any
 from ....common.errors import Finding, TrainnbError
 from ....config.job import Job
 from ....data.order import Indices
+from ....data.reading import Reading
 from ....data.splits import choose_splits
 from ....data.wordpiece import WordPiece
 from .corpus import pair_text, text_digest
@@ -135,20 +136,21 @@ def _lost_case(vocabulary: WordPiece) -> Iterator[Finding]:
         yield Finding("warning", "task.lowercase", f"{message} For a cased vocab.txt, set task.lowercase=false.")
 
 
-def text_source(job: Job, files: dict[str, list[Path]], vocabulary: WordPiece, tokenizer_id: str) -> Source:
+def text_source(
+    job: Job, files: dict[str, list[Path]], vocabulary: WordPiece, tokenizer_id: str, reading: Reading
+) -> Source:
     """The splits in raw text, which is paired now unless the cache has it."""
     settings, findings, counts = job.settings(Settings), list(_lost_case(vocabulary)), None
     spans, fingerprints = {}, {}
     for name, selection in choose_splits(job, files).items():
         paths = [path for source in selection.sources for path in files[source]]
-        corpus = pair_text(paths, vocabulary, settings, selection.fraction, job.seed)
+        corpus = pair_text(paths, vocabulary, settings, selection.fraction, job.seed, reading)
         whole = corpus.carved if selection.part == "carved" else corpus.kept
         rows = sum(span.rows for span in whole)
         if name == "train" and rows < job.global_batch_size:
             raise _too_small(paths, rows, f"to train on, and global_batch_size={job.global_batch_size} needs more")
         if not rows:
             raise _too_small(paths, rows, f"for {name}")
-        findings += [Finding("note", "data", note) for note in corpus.notes]
         if selection.part == "carved":
             findings.append(Finding("note", "data", f"{100 * selection.fraction:g}% of the text is held out."))
         if (unknown := corpus.counts[vocabulary.ids["[UNK]"]] / max(1, corpus.counts.sum())) > 0.02:
@@ -156,5 +158,5 @@ def text_source(job: Job, files: dict[str, list[Path]], vocabulary: WordPiece, t
             findings.append(Finding("warning", "task.tokenizer", message))
         counts = corpus.counts if name == "train" else counts
         spans[name] = first_rows(whole, selection.limit)
-        fingerprints[name] = selection.fingerprint([text_digest(paths), tokenizer_id])
-    return Source(spans, fingerprints, findings, settings.max_length, counts=counts)
+        fingerprints[name] = selection.fingerprint([text_digest(paths), tokenizer_id, *reading.fingerprints(paths)])
+    return Source(spans, fingerprints, [*reading.findings, *findings], settings.max_length, counts=counts)
