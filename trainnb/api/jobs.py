@@ -6,10 +6,44 @@
 __all__ = ['check', 'preview', 'prepare']
 
 # %% ../../nbs/api/jobs.ipynb #851f4c34
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+from ..checks.job import check_rates
 from ..checks.report import Check, check_job
+from ..common.errors import Finding, TrainnbError
+from ..common.html import findings_html
 from ..config.changes import phases, require_job
 from ..config.job import Job
-from ..data.summary import task_data
+from ..data.summary import findings_of, task_data
+
+# %% ../../nbs/api/jobs.ipynb #fa1ce46e
+@dataclass(frozen=True, repr=False, eq=False)
+class _WithFindings:
+    shown: Any
+    findings: tuple[Finding, ...]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Such as IPython's other ways to display, which would leave the findings out.
+            raise AttributeError(name)
+        return getattr(self.shown, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.shown[key]
+
+    def __iter__(self) -> Any:
+        return iter(self.shown)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.shown == (other.shown if isinstance(other, _WithFindings) else other))
+
+    def __repr__(self) -> str:
+        return "\n".join([repr(self.shown), *map(str, self.findings)])
+
+    def _repr_html_(self) -> str:
+        own = getattr(self.shown, "_repr_html_", lambda: f"<pre>{escape(repr(self.shown))}</pre>")
+        return own() + findings_html(self.findings)
 
 # %% ../../nbs/api/jobs.ipynb #b08c74fe
 def check(job: Job) -> Check:
@@ -18,8 +52,15 @@ def check(job: Job) -> Check:
 
 
 def preview(job: Job) -> object:
-    """A look at the data as the job will use it, for a notebook to display."""
-    return task_data(require_job(job)).preview(phases(job)[0])
+    """A look at the data as the job will use it, and what the audit finds in it, for a notebook to display."""
+    data, first = task_data(require_job(job)), phases(job)[0]
+    shown, findings = data.preview(first), list(filter(None, check_rates(job)))
+    try:
+        findings += data.inspect(first).findings
+    except TrainnbError as error:  # A look at the rows helps to mend it.
+        findings += findings_of(error, "data")
+    findings = sorted(dict.fromkeys(findings), key=lambda finding: ("error", "warning", "note").index(finding.level))
+    return _WithFindings(shown, tuple(findings)) if findings else shown
 
 
 def prepare(job: Job) -> Check:

@@ -11,7 +11,14 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from .job import check_arithmetic, check_loaders, check_machine, check_selection, check_unused
+from trainnb.checks.job import (
+    check_arithmetic,
+    check_loaders,
+    check_machine,
+    check_rates,
+    check_selection,
+    check_unused,
+)
 from .resources.disk import Storage, check_disk, storage_of
 from .resources.fit import Forecast, check_memory, forecast, resolve_auto
 from .site import check_site
@@ -24,7 +31,7 @@ from ..config.deepspeed.export import deepspeed_config, model_width
 from ..config.job import Job
 from ..config.plan import Layout, Plan, make_plan
 from ..data.hub import model_config
-from ..data.summary import DataSummary, task_data
+from ..data.summary import DataSummary, findings_of, task_data
 from ..rundir.files import RunDir
 from ..rundir.resume import branch_point, require_same_run, run_dir_of, starting_weights
 
@@ -125,7 +132,7 @@ class _Findings(list[Finding]):
         try:
             yield
         except TrainnbError as error:
-            self.add([Finding("error", error.field or field, str(error))], lenient=lenient)
+            self.add(findings_of(error, field), lenient=lenient)
 
 
 def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None) -> Check:
@@ -160,7 +167,7 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
         found.add(check_memory(sized, layout, config, data) if memory and not memory.fits() else ())
     storage = storage_of(job, memory.need) if memory and job.max_steps != 0 else None
     plan = make_plan(sized, layout, [summary.rows.get("train") for summary in data])
-    found.add([*check_arithmetic(job, plan), *check_unused(job), *check_selection(job, plan)])
+    found.add([*check_arithmetic(job, plan), *check_rates(job), *check_unused(job), *check_selection(job, plan)])
     with found.catching("deepspeed"):
         deepspeed = deepspeed_config(job, plan, model_width(config))
     check = Check(job, plan, (), deepspeed, tuple(data), memory, storage)

@@ -61,6 +61,10 @@ TOKENS_A_SECOND = 8
 
 # %% ../../nbs/config/layer_costs.ipynb #65dae3c4
 _BERTS = ("bert", "megatron-bert", "roberta", "xlm-roberta", "camembert")
+_BUILT_LIKE_BERT = (
+    *("bert-residual-sum", "big_bird", "data2vec-text", "deberta-v2", "electra", "ernie", "mpnet"),
+    *("roberta-prelayernorm", "xlm-roberta-xl"),
+)
 
 
 def bert_costs(
@@ -68,7 +72,8 @@ def bert_costs(
 ) -> list[LayerCost] | None:
     """The embeddings and layers of an encoder, for a row of `tokens` of which a head will `read` some."""
     family = config.get("model_type", "bert")
-    if not (family in _BERTS or {"hidden_size", "num_hidden_layers", "intermediate_size", "vocab_size"} <= set(config)):
+    sized = {"hidden_size", "num_hidden_layers", "intermediate_size", "vocab_size"} <= set(config)
+    if not (family in _BERTS or (family in _BUILT_LIKE_BERT and sized)):
         return None
     width, inner = config.get("hidden_size", 768), config.get("intermediate_size", 3072)
     masks = 2 * width * has_dropout(job, config, "hidden_dropout_prob", 0.1)
@@ -86,7 +91,10 @@ def bert_costs(
         return LayerCost(size, kept, masks * read, scores * read, boundary=width * tokens, count=count)
 
     table = vocabulary + config.get("max_position_embeddings", 512) + config.get("type_vocab_size", 2)
-    embeddings = LayerCost((table + 2) * width, width * tokens, masks / 2 * tokens)
+    narrow = config.get("embedding_size") or width  # ELECTRA's are projected up to the width.
+    embeddings = LayerCost(
+        (table + 2) * narrow + (narrow != width) * linear_size(narrow, width), width * tokens, masks / 2 * tokens
+    )
     return [
         embeddings,
         layer(config.get("num_hidden_layers", 12) - 1, tokens),
