@@ -12,9 +12,17 @@ from trainnb.config.sections import task_settings
 
 INTRODUCTION = """# The job's fields
 
-This page is generated from the schema. Fields in bold are also recipe parameters (`-p epochs 3`); the others are set by
-their path: `-p overrides '{"optimizer.betas": [0.9, 0.95]}'`. A preset changes some defaults, and a run's `config.yaml`
-has every value.
+This page is generated from the schema. A preset changes some defaults, and a run's `config.yaml` has every value.
+
+| Where | How to set a field |
+|---|---|
+| `trainnb` commands | Any field by its path: `-p epochs 3 -p task.max_length 64` |
+| papermill | Those in bold as `-p epochs 3`, and the others with `-p overrides '{task.max_length: 64}'` |
+| Python | `trainnb.change(job, {"task.max_length": 64}, epochs=3)` |
+| A job's YAML | Nested or by path. Only `true`, `false`, `null` and plain decimal numbers are not text |
+
+With `-p`, `None` keeps the preset's value of a field in bold, and makes any other null. A list or a mapping may be
+given as text anywhere: `"[0.8, 0.9]"`. A count such as `10.000` is refused, since it could mean ten or ten thousand.
 
 A field's role says what changing it does to an existing run: `identity` makes it another run, `length` lengthens it,
 and `execution` changes only how it runs."""

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from helpers import last_step, wait_for
 
-from trainnb.config.files import dump_yaml
+from trainnb.common.yaml_files import dump_yaml
 from trainnb.config.presets import PARAMETERS
 
 SCRIPT = Path(__file__).with_name("slurm-sandbox")

@@ -99,9 +99,9 @@ def test_an_edit_shows_in_every_tab(tiny_job):
     [
         ("global_batch_size", "-3", "greater than or equal to 1"),
         ("global_batch_size", "1.5", "fractional part"),
-        ("global_batch_size", "1,024", "valid integer"),
-        ("global_batch_size", "", "valid integer"),
-        ("learning_rate", "0,001", "valid number"),
+        ("global_batch_size", "1,024", "Did you mean 1024?"),
+        ("global_batch_size", "", "a whole number"),
+        ("learning_rate", "0,001", "a number, such as 0.5"),
         ("learning_rate", "nan", "finite"),
         ("learning_rate", "[1", "learning_rate, line 1"),
         ("epochs", "", "exactly one of epochs and max_steps"),

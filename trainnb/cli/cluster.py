@@ -17,7 +17,7 @@ from ..api import submission, sweeps
 from .common import Json, Parameters, emit, parse_parameters
 from ..cluster.site.files import example_files
 from ..common.errors import TrainnbError, suggest
-from ..config.files import parse_yaml
+from ..common.yaml_files import parse_yaml
 
 # %% ../../nbs/cli/cluster.ipynb #b19b0352
 Recipe = Annotated[str, typer.Argument(help="A recipe's notebook, or the name of one that ships, such as tnews.")]

@@ -14,8 +14,9 @@ from typing import Annotated, Any
 import typer
 
 from ..common.errors import TrainnbError
+from ..common.yaml_files import parse_yaml
 from ..config.job import Job
-from ..config.presets import require_known, resolve_parameters
+from ..config.presets import PARAMETERS, read_overrides, resolve_parameters
 from ..rundir.files import to_json
 
 # %% ../../nbs/cli/common.ipynb #c833d9a6
@@ -23,7 +24,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Target = Annotated[str, typer.Argument(help="A preset's name, or a job's YAML file.")]
 Parameters = Annotated[
     list[str] | None,
-    typer.Option("-p", "--parameter", metavar="NAME VALUE", help="Set a recipe parameter. May be repeated."),
+    typer.Option(
+        "-p",
+        "--parameter",
+        metavar="NAME VALUE",
+        help="Set a recipe parameter, or any field by its dotted path. May be repeated.",
+    ),
 ]
 
 
@@ -45,14 +51,32 @@ def join_parameters(arguments: list[str]) -> list[str]:
     return joined + rest
 
 
+def _field_value(path: str, text: str) -> Any:
+    """The schema converts text, but it knows nothing of what is inside a free-form mapping."""
+    if text in ("None", "null"):
+        return None
+    return parse_yaml(text, path) if path.startswith(("architecture.", "deepspeed.extra.")) else text
+
+
 def parse_parameters(pairs: list[str] | None) -> dict[str, Any]:
-    """The recipe parameters given with `-p`. As in papermill, `None` keeps the preset's value."""
-    parameters: dict[str, Any] = {}
+    """The recipe parameters given with `-p`. As in papermill, `None` keeps the preset's value.
+
+    Any other field, by its dotted path, joins `overrides`. There `None` is null.
+    """
+    given: dict[str, str] = {}
     for name, _, value in (pair.partition("=") for pair in pairs or ()):
-        require_known(name)
-        if name in parameters:
+        if name in given:
             raise TrainnbError(f"-p {name} is given twice. Keep one.", field=name)
-        parameters[name] = None if value == "None" else value
+        given[name] = value
+    parameters: dict[str, Any] = {
+        name: None if value == "None" else value for name, value in given.items() if name in PARAMETERS
+    }
+    if fields := {path: _field_value(path, text) for path, text in given.items() if path not in PARAMETERS}:
+        overrides = read_overrides(parameters.get("overrides"))
+        for path in fields:
+            if path in overrides:
+                raise TrainnbError(f"{path} is given with -p and in overrides. Keep one.", field=path)
+        parameters["overrides"] = {**overrides, **fields}
     return parameters
 
 

@@ -17,9 +17,9 @@ from ..api import jobs
 from ..checks.report import Check, check_job
 from .common import Json, Parameters, Target, emit, parse_parameters, target_job
 from ..common.errors import Finding, TrainnbError
+from ..common.yaml_files import read_yaml
 from ..config.changes import change
 from ..config.deepspeed.read import read_deepspeed
-from ..config.files import read_yaml
 from ..config.presets import apply_parameters, resolve_parameters
 from ..config.registry import recipe_file
 

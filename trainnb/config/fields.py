@@ -12,6 +12,9 @@ from typing import Any, ClassVar, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
+from ..common.errors import TrainnbError
+from ..common.validation import refuse_thousands
+
 # %% ../../nbs/config/fields.ipynb #92c77731
 Role = Literal["identity", "length", "execution"]
 Location = Literal["path", "path_or_name"]
@@ -29,6 +32,11 @@ def marks(field: FieldInfo) -> dict[str, Any]:
     return dict(field.json_schema_extra) if isinstance(field.json_schema_extra, dict) else {}
 
 # %% ../../nbs/config/fields.ipynb #d8c4e11d
+def _takes_counts(annotation: Any) -> bool:
+    inner = get_args(annotation)
+    return annotation is int or str not in inner and any(map(_takes_counts, inner))
+
+
 class Section(BaseModel):
     """A group of settings."""
 
@@ -38,11 +46,18 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_stray_booleans(cls, value: Any, info: ValidationInfo) -> Any:
+    def _refuse_lookalikes(cls, value: Any, info: ValidationInfo) -> Any:
         annotation = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
             raise ValueError("it is not a yes-or-no setting")
+        if _takes_counts(annotation):
+            for item in value if isinstance(value, list | tuple) else [value]:
+                refuse_thousands(item)
         return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        advice = "Make a changed copy: job = trainnb.change(job, {dotted_path: value})"
+        raise TrainnbError(f"{name} cannot be assigned to, since a job never changes. {advice}", field=name)
 
 
 def walk(section: Section, prefix: str = "") -> Iterator[tuple[str, FieldInfo, Any]]:

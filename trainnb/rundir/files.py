@@ -17,7 +17,8 @@ from typing import Any
 
 from ..common.atomic import write_atomically
 from ..common.errors import TrainnbError
-from ..config.files import FORMAT_VERSION, load_job, read_yaml, require_readable
+from ..common.yaml_files import read_yaml
+from ..config.files import FORMAT_VERSION, load_job, require_readable
 from ..config.job import Job
 
 # %% ../../nbs/rundir/files.ipynb #a7d4c92c

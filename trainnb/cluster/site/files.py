@@ -17,8 +17,9 @@ from .schema import Container, Profile
 from .secrets import is_secret
 from ...common.atomic import write_atomically
 from ...common.errors import TrainnbError, suggest
-from ...config.changes import explain
-from ...config.files import FORMAT_VERSION, dump_yaml, read_yaml, require_readable
+from ...common.validation import explain
+from ...common.yaml_files import dump_yaml, read_yaml
+from ...config.files import FORMAT_VERSION, require_readable
 from ...config.job import Job
 from ...config.presets import PARAMETERS
 
@@ -60,7 +61,7 @@ def make_profile(values: dict[str, Any]) -> Profile:
 def load_profile(path: str | os.PathLike[str]) -> Profile:
     """The profile in a YAML file."""
     try:
-        values = read_yaml(path, floats=False)  # `CUDA_VERSION: 12.10` is text.
+        values = read_yaml(path, floats=False, verbatim=["env"])  # `CUDA_VERSION: 12.10` is text.
         require_readable(values.pop("format_version", FORMAT_VERSION), path)
     except TrainnbError as error:
         raise TrainnbError(str(error), field="cluster") from None

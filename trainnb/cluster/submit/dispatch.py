@@ -29,7 +29,8 @@ from .recipe import Recipe
 from .status import OWN_RUN, Submission, is_active
 from ...common.atomic import write_atomically
 from ...common.errors import TrainnbError
-from ...config.files import dump_yaml, save_job
+from ...common.yaml_files import dump_yaml
+from ...config.files import save_job
 from ...config.job import Job
 from ...config.plan import Layout
 from ...config.presets import PARAMETERS

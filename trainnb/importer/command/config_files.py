@@ -15,8 +15,8 @@ from typing import Any
 from ...cluster.site.secrets import is_secret
 from ...common.errors import Finding, TrainnbError
 from ...common.json_files import parse_object
+from ...common.yaml_files import parse_yaml
 from ...config.deepspeed.read import read_deepspeed
-from ...config.files import parse_yaml
 from ...config.flags import Precedence
 from ..bash.state import Record
 from ..bash.text import HOLE, Mark, Text, literal

@@ -14,7 +14,7 @@ import torch
 from pydantic import ValidationError
 
 from ...common.errors import TrainnbError
-from ...config.changes import explain
+from ...common.validation import explain
 from ...data.audio.decode import SAMPLE_RATE, Waveform, as_waveform
 from ...data.hub import read_object
 from ...models.cpu_ops import use_cpu_kernels

@@ -14,8 +14,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from ...common.errors import TrainnbError
+from ...common.yaml_files import dump_yaml, parse_yaml
 from ...config.display import format_value
-from ...config.files import dump_yaml, parse_yaml
 
 # %% ../../../nbs/widgets/editor/values.ipynb #f282d0a2
 def _branches(annotation: Any) -> Iterator[Any]:

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 from pydantic import ValidationError, model_validator
 
 from ....common.errors import TrainnbError, suggest
-from ....config.changes import explain
+from ....common.validation import explain
 from ....config.fields import Section, setting
 
 # %% ../../../../nbs/tasks/asr/data/architecture.ipynb #a8bcf62d

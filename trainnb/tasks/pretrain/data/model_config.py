@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from ....common.errors import Finding, TrainnbError, suggest
-from ....config.changes import explain
+from ....common.validation import explain
 from ....config.job import Job
 from ....data.hub import HubUnreachable, is_pretrained, model_config, model_folder, tokenizer_folder
 from ....data.wordpiece import WordPiece, read_wordpiece, vocabulary_file
