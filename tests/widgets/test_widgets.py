@@ -98,7 +98,7 @@ def test_an_edit_shows_in_every_tab(tiny_job):
     ("path", "text", "message"),
     [
         ("global_batch_size", "-3", "greater than or equal to 1"),
-        ("global_batch_size", "1.5", "fractional part"),
+        ("global_batch_size", "1.5", "a whole number"),
         ("global_batch_size", "1,024", "Did you mean 1024?"),
         ("global_batch_size", "", "a whole number"),
         ("learning_rate", "0,001", "a number, such as 0.5"),

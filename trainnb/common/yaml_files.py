@@ -65,7 +65,7 @@ _PROBLEMS = {
     "found undefined alias": "a value that begins with * is an alias, and this one is not defined. Put it in quotes",
     r"found character '\t'": "YAML is indented with spaces, and this line has a tab",
     "found character '`'": "this line has the backticks of a Markdown code block. Remove it",
-    "mapping values are not allowed": "this colon is unexpected. Check the indentation, put a value that has a colon in "
+    "mapping values are not allowed": "this colon is unexpected. Check the indentation, put a value with a colon in "
     "quotes, and see that an ordinary space, not a no-break one, follows the colon on the line above",
 }
 
