@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import namedtuple
 from unittest.mock import MagicMock, call, patch
 
 import numpy as np
@@ -13,7 +14,7 @@ from trainnb import TrainnbError
 from trainnb.config.registry import task_module
 from trainnb.tasks.base import BatchSeed
 from trainnb.training.runtime import devices
-from trainnb.training.runtime.devices import select_device
+from trainnb.training.runtime.devices import Device, select_device
 
 
 @pytest.fixture
@@ -96,3 +97,37 @@ def test_fixed_shapes_give_the_same_losses(kind, tiny_job, tmp_path):
     fixed, few = losses_and_shapes(trainnb.change(job, fixed_shapes=True), tmp_path / "fixed")
     assert fixed == pytest.approx(free, rel=1e-4)
     assert len(few) <= 4 and len(many) >= 8
+
+
+def test_tensors_are_moved_wherever_they_are_in_a_batch():
+    from transformers import BatchEncoding
+
+    one, pair = torch.ones(1), namedtuple("Pair", "left right")
+    inputs = {"views": [one, (one, "text")], "pair": pair(one, {"deep": one}), "text": BatchEncoding({"ids": one})}
+    moved = Device(torch.device("meta"), "gloo").put(inputs | {"lengths": (lengths := np.arange(3))})
+    tensors = (
+        moved["views"][0],
+        moved["views"][1][0],
+        moved["pair"].left,
+        moved["pair"].right["deep"],
+        moved["text"].ids,
+    )
+    assert all(tensor.is_meta for tensor in tensors)
+    assert moved["lengths"] is lengths and moved["views"][1][1] == "text" and inputs["text"].ids is one
+
+
+def test_an_expanded_tensor_is_pinned_and_copied_without_waiting(monkeypatch):
+    def pin_memory(tensor):
+        """What torch's does, but for the kind of memory."""
+        pinned = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+        pinned.pinned = True
+        return pinned
+
+    positions = torch.arange(3).expand(2, 3)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        pin_memory(positions)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    monkeypatch.setattr(
+        torch.Tensor, "to", lambda tensor, _, non_blocking: (tensor.tolist(), tensor.pinned, non_blocking)
+    )
+    assert Device(torch.device("cuda", 0), "nccl").put([positions]) == [([[0, 1, 2]] * 2, True, True)]

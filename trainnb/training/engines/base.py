@@ -60,14 +60,7 @@ class Engine(ABC):
 
     def forward(self, method: Callable[..., Any], inputs: dict[str, Any], *arguments: Any) -> Any:
         """`method(model, inputs, *arguments)`, with the inputs on the device."""
-        moved = {name: self._on_device(value) for name, value in inputs.items()}
-        return self.module(method, moved, *arguments)
-
-    def _on_device(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        # From pinned memory the copy is queued, and the host runs on.
-        return (value.pin_memory() if self.device.kind == "cuda" else value).to(self.device.torch, non_blocking=True)
+        return self.module(method, self.device.put(inputs), *arguments)
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:

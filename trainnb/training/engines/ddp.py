@@ -6,6 +6,7 @@
 __all__ = ['TorchEngine']
 
 # %% ../../../nbs/training/engines/ddp.ipynb #ba1d0afb
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -26,8 +27,10 @@ def _distribute(module: nn.Module, job: Job) -> DistributedDataParallel:
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
     # All workers start from equal weights, and evaluate different numbers of rows: nothing is to be broadcast.
-    options: dict[str, Any] = {"init_sync": False} if torch.__version__ >= "2.7" else {}
-    wrapped = DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True, **options)
+    known = inspect.signature(DistributedDataParallel).parameters
+    buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"  # Before torch 2.13.
+    options: dict[str, Any] = {name: False for name in ("init_sync", buffers) if name in known}
+    wrapped = DistributedDataParallel(module, gradient_as_bucket_view=True, **options)
     if job.reduce_precision in ("bf16", "fp16"):
         compress = getattr(default_hooks, f"{job.reduce_precision}_compress_hook")
         # Under its own name, DDP refuses the bf16 hook unless torch has CUDA and NCCL.

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -45,6 +46,17 @@ _OLD_COLLECTIVES = r"`torch\.distributed\.(all_gather_into_tensor|reduce_scatter
 """torch's warning about what ZeRO calls for every layer. A user can do nothing about it."""
 
 
+def _initialize(model: nn.Module, config: dict[str, Any], **own: Any) -> Any:
+    choose = deepspeed.DeepSpeedEngine._do_optimizer_sanity_check
+
+    def prefer_zero(engine: Any, optimizer: Any) -> Any:
+        chosen = choose(engine, optimizer)
+        return "zero_optimization" if engine.zero_optimization() else chosen
+
+    with patch.object(deepspeed.DeepSpeedEngine, "_do_optimizer_sanity_check", prefer_zero):
+        return deepspeed.initialize(model=model, config=config, **own)[0]
+
+
 class DeepSpeedEngine(Engine):
     """The engine for `zero_stage` 0, and the base of the others."""
 
@@ -66,7 +78,7 @@ class DeepSpeedEngine(Engine):
         self.model.to(device.torch)  # For the buffers: DeepSpeed moves nothing of a model that is already sharded.
         groups = parameter_groups(self.model, job, fused=device.fused_optimizer)
         own = {"model_parameters": groups} if "optimizer" in config else {"optimizer": make_optimizer(groups, job)}
-        self.engine = deepspeed.initialize(model=TaskModule(self.model), config=config, **own)[0]
+        self.engine = _initialize(TaskModule(self.model), config, **own)
         self.module, self.optimizer = self.engine, self.engine.basic_optimizer
         self.zero_stage = int(self.engine.zero_optimization_stage())
         if "torch_autocast" in config and not hasattr(self.engine, "torch_autocast_z0_gradscaler"):
@@ -86,7 +98,8 @@ class DeepSpeedEngine(Engine):
             self.engine.step()
 
     def backward(self, loss: Tensor) -> None:
-        self.engine.backward(loss, scale_wrt_gas=False)
+        # Given the forward pass's own output, DeepSpeed would divide by the accumulation steps all the same.
+        self.engine.backward(loss.view_as(loss), scale_wrt_gas=False)
 
     def step(self, lr: float) -> Tensor:
         self.set_learning_rate(lr)
@@ -105,6 +118,7 @@ class ZeroEngine(DeepSpeedEngine):
         super().__init__(task, job, device, weights, dist, config)
         self.zero = self.engine.optimizer
         self.zero.loss_scaler.raise_error_at_min_scale = False  # The trainer judges a run that keeps overflowing.
+        self._update_scale, self.zero.loss_scaler.update_scale = self.zero.loss_scaler.update_scale, lambda _: None
         if isinstance(self.optimizer, Lamb):
             trainable = [self.parameters[name] for name in self.trainable]
             self.optimizer.partition = zero_partition(self.optimizer, trainable, device.torch)
@@ -118,6 +132,7 @@ class ZeroEngine(DeepSpeedEngine):
     def step(self, lr: float) -> Tensor:
         self.set_learning_rate(lr)
         self.engine.step()
+        self._update_scale(self.zero.overflow)
         # After an overflow, Intel's fork still has the norm of the update before.
         return torch.as_tensor(torch.inf if self.zero.overflow else self.engine.get_global_grad_norm())
 

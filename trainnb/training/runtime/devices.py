@@ -6,13 +6,17 @@
 __all__ = ['Device', 'select_device']
 
 # %% ../../../nbs/training/runtime/devices.ipynb #47a413d6
+import copy
 import importlib
 import os
+from collections import UserDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
 from ...cluster.site.accelerators import count_accelerators
 from ...common.errors import TrainnbError
@@ -34,6 +38,22 @@ class Device:
     @property
     def kind(self) -> str:
         return self.torch.type
+
+    def put(self, inputs: Any) -> Any:
+        """`inputs` with every tensor on this device, also those inside lists, tuples and dictionaries."""
+        return tree_map(self._put_leaf, inputs)
+
+    def _put_leaf(self, value: Any) -> Any:
+        if isinstance(value, UserDict):  # What a tokenizer returns.
+            moved = copy.copy(value)
+            moved.data = self.put(value.data)
+            return moved
+        if not isinstance(value, torch.Tensor):
+            return value
+        if self.kind == "cuda" and value.is_cpu and not value.is_sparse:
+            # From pinned memory the copy is queued, and the host runs on. An expanded tensor cannot be pinned as it is.
+            value = value.contiguous().pin_memory()
+        return value.to(self.torch, non_blocking=True)
 
 # %% ../../../nbs/training/runtime/devices.ipynb #13e43535
 _PACKAGES = {"npu": "torch_npu", "hpu": "habana_frameworks"}
