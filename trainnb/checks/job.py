@@ -65,6 +65,8 @@ def check_unused(job: Job) -> Iterator[Finding]:
         "schedule.end_rate schedule.hold_fraction": (schedule.decay != "none", "a schedule.decay"),
         "schedule.start_rate schedule.warmup_shape": (schedule.warmup_steps or schedule.warmup_fraction, "a warm-up"),
     }
+    if job.max_train_examples is None and job.max_eval_examples is None and not job.later_phases:
+        needs["splits.subset"] = (False, "max_train_examples or max_eval_examples")
     given = {path for path, field, value in walk(job) if value != field.default}
     for paths, (met, need) in needs.items():
         for path in paths.split():

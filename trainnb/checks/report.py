@@ -31,6 +31,7 @@ from ..config.deepspeed.export import deepspeed_config, model_width
 from ..config.job import Job
 from ..config.plan import Layout, Plan, make_plan
 from ..data.hub import model_config
+from ..data.splits import check_stratify
 from ..data.summary import DataSummary, findings_of, task_data
 from ..rundir.files import RunDir
 from ..rundir.resume import branch_point, require_same_run, run_dir_of, starting_weights
@@ -150,6 +151,8 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
         found.add(check_machine(job, accelerator=expects_accelerator(job)), lenient=planning)
         site = site_of(job)
         found.add([*check_site(job, site, layout), check_loaders(job, layout, site)])
+    with found.catching("splits.stratify"):
+        check_stratify(job)
     if read_data:
         with found.catching("model", lenient=planning):
             config = model_config(job)

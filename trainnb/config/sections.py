@@ -30,6 +30,9 @@ class TaskSettings(Section):
     runs_user_code: ClassVar[bool] = False
     """Whether workers run code from the kernel, which may use any module that is loaded there."""
 
+    stratifies: ClassVar[bool] = False
+    """Whether rows have classes, so that `splits.stratify` can be followed."""
+
     def left_to_recipe(self) -> set[str]:
         """Fields, by dotted path, that stay unset until the recipe's own cells have run."""
         return set()
@@ -63,6 +66,10 @@ class Splits(Section):
         None, "The splits to score and predict at the end; the first gives `predictions.jsonl`. Default: `test`."
     )
     validation_fraction: float = setting(0.1, "The share of the training split to carve out, if one is.", gt=0, lt=1)
+    stratify: bool = setting(False, "Carve that share out of each class. Only for a task with classes.")
+    subset: Literal["first", "random"] = setting(
+        "first", "Which rows `max_train_examples` and `max_eval_examples` take; `random` is a sample by `seed`."
+    )
 
 # %% ../../nbs/config/sections.ipynb #b65b7da7
 Beta = Annotated[float, Field(ge=0, lt=1)]

@@ -51,8 +51,10 @@ def stock_classifier(config: Any) -> Any:
         model = AutoModelForSequenceClassification.from_config(copy.deepcopy(config))
     except ValueError as error:
         raise TrainnbError(f"The model's configuration is not valid: {error}", field="model") from None
-    if config.model_type == "xlnet":  # Only pretraining uses it, and DDP would wait for its gradient.
+    if config.model_type == "xlnet":  # Only pretraining uses it.
         model.transformer.mask_emb.requires_grad_(False)
+    if config.model_type == "big_bird":  # Its head reads the first token, and not the pooler. Nothing is to decay it.
+        model.bert.pooler.requires_grad_(False)
     return model
 
 # %% ../../../nbs/tasks/classify/model.ipynb #b062df81

@@ -17,6 +17,7 @@ class Settings(TaskSettings):
 
     recipe = "tnews"
     scores = {"accuracy": "max", "macro_f1": "max", "loss": "min"}
+    stratifies = True
 
     kind: Literal["classify"] = setting("classify", "The task.")
     text_column: str | None = setting(None, "The column with the text.")
@@ -24,3 +25,4 @@ class Settings(TaskSettings):
     label_column: str | None = setting(None, "The column with the label.")
     id_column: str | None = setting(None, "The column with each row's id. Without one, rows are numbered from 0.")
     max_length: int = setting(128, "Truncate an example to this many tokens.", ge=4)
+    split_special_tokens: bool = setting(False, "Read a special token that a text spells out, such as `</s>`, as text.")

@@ -91,6 +91,17 @@ def _logits_and_losses(model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor
     logits = (output if isinstance(output, Tensor) else output.logits).float()
     return logits, F.cross_entropy(logits, inputs["labels"], ignore_index=-1, reduction="none")
 
+# %% ../../../nbs/tasks/classify/task.ipynb #d3a40de3
+class _ReachAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.count = len(parameters)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * ctx.count
+
 # %% ../../../nbs/tasks/classify/task.ipynb #e5800c6b
 class Classify(Task):
     """Fine-tune a transformers classifier with cross-entropy."""
@@ -102,7 +113,7 @@ class Classify(Task):
         self._job, self._classes, self._encoded = job, data.classes, data.splits
         self._config = classifier_config({**(model_config(job) or {}), **data.classes.config()}, dropout=job.dropout)
         self._config.use_cache = False
-        self._tokenizer = load_tokenizer(folder)
+        self._tokenizer = load_tokenizer(folder, split_special_tokens=job.settings(Settings).split_special_tokens)
         self._tokenizer.model_max_length = max_length
         _agree_on_padding(self._tokenizer, self._config)
         self._packed = job.fast_path and not job.fixed_shapes and has_fast_path(self._config)
@@ -129,7 +140,10 @@ class Classify(Task):
         return self._weights(name, shape)
 
     def loss(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
-        return {"loss": _logits_and_losses(model, inputs)[1].sum()}
+        loss = _logits_and_losses(model, inputs)[1].sum()
+        if not self._packed and self._job.zero_stage == "off":
+            loss = _ReachAll.apply(loss, *(weight for weight in model.parameters() if weight.requires_grad))
+        return {"loss": loss}
 
     def predict(self, model: nn.Module, inputs: dict[str, Any], any_unfinished: AnyUnfinished) -> list[Record]:
         logits, losses = _logits_and_losses(model, inputs)

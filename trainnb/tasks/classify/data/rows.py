@@ -69,7 +69,9 @@ def _scalar(row: Row, key: str) -> Label | None:
     value = row.values[key]
     if isinstance(value, list | dict | bytes):
         problem = f"the {key} must be one text or number, not {str(value)[:60]}"
-        raise TrainnbError(f"{row.place}: {problem} (column {row.names[key]!r}).", field="data")
+        advice = " For multiple labels in a row (multi-label), write a custom task, or else keep one."
+        advice *= key == "label" and isinstance(value, list)
+        raise TrainnbError(f"{row.place}: {problem} (column {row.names[key]!r}).{advice}", field="data")
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return None
     return value if isinstance(value, int | float) else str(value).strip() or None
@@ -92,7 +94,7 @@ class TableScan:
     rows: int = 0
     digest: str = ""
     labels: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By `label_key`: the `value` as first written, its `name`, first `place`, and number of `texts`."""
+    """By `label_key`: the `value` as first written, its `name`, first `place`, and number of `rows` and `texts`."""
     gaps: dict[str, tuple[int, str]] = field(default_factory=dict)
     """For the text, pair, label and id: how many rows have none, and the first of them."""
 
@@ -100,9 +102,15 @@ class TableScan:
         """How many rows have a text, pair, label or id."""
         return self.rows - self.gaps.get(key, (0, ""))[0]
 
-    def examples(self) -> Iterator[Example]:
+    def lines(self) -> Iterator[str]:
+        """Each row's `Example`, as JSON."""
         with (Path(self.folder) / "rows.jsonl").open(encoding="utf-8", newline="\n") as file:
-            yield from (Example(*json.loads(line)) for line in file)
+            yield from file
+
+    def places(self) -> Iterator[str]:
+        """Each row's file and line."""
+        with (Path(self.folder) / "places.txt").open(encoding="utf-8", newline="\n") as file:
+            yield from (line[:-1] for line in file)
 
 # %% ../../../../nbs/tasks/classify/data/rows.ipynb #f689caba
 def _example(row: Row, need_labels: bool) -> Example:
@@ -125,19 +133,22 @@ def _count_label(scan: TableScan, row: Row, label: Label, has_text: bool) -> Non
         if len(scan.labels) == MAX_LABELS:
             raise TrainnbError(
                 f"{row.place}: more than the limit of {MAX_LABELS:,} different labels. "
+                f'Labels such as "{key[:40]}" look continuous, or like ids or free text. '
                 f"Is {row.names['label']!r} the right column? Set task.label_column.",
                 field="task.label_column",
             )
         codes = dict(enumerate(row.codes.get("label", ())))
-        name = codes.get(label) if isinstance(label, int) else None
-        scan.labels[key] = {"value": label, "name": name or _scalar(row, "name"), "texts": 0, "place": row.place}
+        name: Label | None = codes.get(label) if isinstance(label, int) else None
+        name = name or _scalar(row, "name")
+        scan.labels[key] = {"value": label, "name": name, "rows": 0, "texts": 0, "place": row.place}
+    scan.labels[key]["rows"] += 1
     scan.labels[key]["texts"] += has_text
 
 # %% ../../../../nbs/tasks/classify/data/rows.ipynb #cd0675b2
 def _read(table: Table, columns: dict[str, Column], reading: Reading, folder: Path) -> None:
     scan, digest = TableScan(), hashlib.sha256()
     encode = json.JSONEncoder(ensure_ascii=False).encode
-    with (folder / "rows.jsonl").open("wb") as file:
+    with (folder / "rows.jsonl").open("wb") as file, (folder / "places.txt").open("wb") as places:
         for row in table.read(columns, reading):
             example = _example(row, columns["label"].required)
             for key, value in zip(Example._fields, example, strict=True):
@@ -153,6 +164,7 @@ def _read(table: Table, columns: dict[str, Column], reading: Reading, folder: Pa
             name = label_key(scan.rows if example.id is None else example.id)
             label = "" if example.label is None else label_key(example.label)
             digest.update(f"{name}\0{example.text}\0{example.pair or ''}\0{label}\0".encode())
+            places.write(row.place.replace("\n", " ").encode(errors="replace") + b"\n")
             scan.rows += 1
     if not scan.rows:
         raise TrainnbError(f"{table.title} is empty: it has no rows.", field="data")
@@ -164,7 +176,7 @@ def _read(table: Table, columns: dict[str, Column], reading: Reading, folder: Pa
 def scan_table(table: Table, settings: Settings, reading: Reading, *, need_labels: bool) -> TableScan:
     """Check every row of a split. Until its files change, a second call reads nothing."""
     columns = wanted_columns(settings, need_labels=need_labels)
-    key = [3, table.key, reading.key(table.files), [asdict(column) for column in columns.values()]]
+    key = [4, table.key, reading.key(table.files), [asdict(column) for column in columns.values()]]
     folder = cached("classify-rows", key, lambda folder: _read(table, columns, reading.fresh(), folder))
     reading.recall(folder)
     return TableScan(**{**json.loads((folder / "scan.json").read_text(encoding="utf-8")), "folder": str(folder)})
