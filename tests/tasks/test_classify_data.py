@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -49,7 +50,8 @@ def messages(job, level):
 def test_real_tnews(make, shared):
     job = make({}, data=str(shared / "data/tnews"), max_train_examples=4)
     summary = inspect(job)
-    assert (summary.rows, summary.findings) == ({"train": 4, "validation": 10_000, "test": 10_000}, ())
+    assert summary.rows == {"train": 4, "validation": 10_000, "test": 10_000}
+    assert {finding.field for finding in summary.findings} == {"max_train_examples", "model"}  # A tiny vocabulary.
     assert "Classes: 15" in preview(job).caption
     assert preview(job).table["class"][0] == "news_finance"
 
@@ -209,7 +211,8 @@ def test_a_saved_data_set_and_its_parquet_export(make, tmp_path):
     for name, split in splits.items():
         split.to_parquet(tmp_path / "clone" / "data" / f"{name}-00000-of-00001.parquet")
     jobs = [make({}, data=str(tmp_path / name)) for name in ("saved", "clone")]
-    assert inspect(jobs[0]) == inspect(jobs[1])
+    saved, clone = map(inspect, jobs)
+    assert replace(saved, findings=()) == replace(clone, findings=())  # Findings name their own files.
     for prepared in map(prepare, jobs):
         assert (prepared.classes.labels, prepared.classes.names) == ((0, 1), ("foul", "fair"))
         assert {name: split.labels.tolist() for name, split in prepared.splits.items()} == labels
