@@ -182,7 +182,7 @@ def test_a_scan_is_parallel_resumable_and_follows_the_content(tmp_path, monkeypa
     monkeypatch.undo()
     assert inspect(pretrain_job(shutil.copytree(tmp_path / "a", tmp_path / "b"))).fingerprints == fingerprints
     scanned, scan = [], shards.scan_shard
-    monkeypatch.setattr(shards, "scan_shard", lambda path: scanned.append(path.name) or scan(path))
+    monkeypatch.setattr(shards, "scan_shard", lambda path, *rest: scanned.append(path.name) or scan(path, *rest))
     write_shard(tmp_path / "a" / "wiki_training_1.hdf5", shard_columns(20, seed=5))
     assert inspect(job).fingerprints["train"] != fingerprints["train"] and scanned == ["wiki_training_1.hdf5"]
 

@@ -71,14 +71,19 @@ class Overlap:
     row: int
     twin: int
 
+    @property
+    def matters(self) -> bool:
+        """From two rows and half a percent on, it starts to show in a score."""
+        return self.count >= 2 and self.count >= 0.005 * self.total
+
     def finding(self, split: str, place: str, twin_place: str, fix: str, *, unit: str = "rows") -> Finding:
-        """A warning from two rows and half a percent on, where it starts to show in a score; below that a note."""
+        """A warning if it matters, and else a note."""
         share = self.count / self.total
         message = (
             f"{self.count:,} of the {self.total:,} {unit} of {split} ({share:.{1 if share >= 0.001 else 3}%}) overlap "
             f"with the training split: {place} is also at {twin_place}."
         )
-        if self.count < 2 or share < 0.005:
+        if not self.matters:
             return Finding("note", "data", f"{message} {fix}")
         return Finding("warning", "data", f"{message} Scores on {split} will be too good. {fix}")
 

@@ -118,15 +118,39 @@ def text_splits(source: Path, files: Sequence[Path], reading: Reading) -> dict[s
     return splits if "train" in splits and "" not in splits else {"train": texts}
 
 # %% ../../../../nbs/tasks/pretrain/data/files.ipynb #9424e7d4
+_UNREAD = re.compile(
+    r"(?i)\.(zst|bz2|xz|lz4|zip|tar|tgz|7z|arrow|tfrecords?|pdf|docx?|rtf|epub|html?|xml|part|partial|incomplete)(\.gz)?$"
+)
+
+
+def _ignored(others: Sequence[Path], used: Sequence[Path], settings: Settings) -> Iterator[Finding]:
+    """A warning for what looks like data of the same kind, unless a pattern was set to leave it out."""
+    shards, stems = [file for file in others if is_shard(file)], {file.name.split(".")[0] for file in used}
+    looks = re.compile(r"(?i)\.(hdf5|h5)\.") if any(map(is_shard, used)) else _UNREAD
+    stems |= {file.parent.name for file in used}  # An archive may lie beside what was unpacked from it.
+    unread = [file for file in others if looks.search(file.name) and file.name.split(".")[0] not in stems]
+    if shards:
+        patterns = f"task.train_files={settings.train_files!r} or task.eval_files={settings.eval_files!r}"
+        message = (
+            f"Not part of the corpus: {some_names(shards)}. {len(shards):,} shard(s) are not named like {patterns}."
+        )
+        meant = (settings.train_files, settings.eval_files) != (Settings().train_files, Settings().eval_files)
+        yield Finding("note" if meant else "warning", "task.train_files", f"{message} Rename them, or set a pattern.")
+    if unread:
+        message = f"Not part of the corpus: {some_names(unread)}. {len(unread):,} file(s) look like data, in a form"
+        yield Finding("warning", "data", f"{message} that is not read. Unpack, convert or fetch them again.")
+    if rest := sorted(set(others).difference(shards, unread)):
+        yield Finding("note", "data", f"Not part of the corpus: {some_names(rest)}.")
+
+
 def file_findings(
     source: Path, files: Sequence[Path], splits: dict[str, list[Path]], settings: Settings
 ) -> Iterator[Finding]:
     """What a user may not expect of the `splits` that were made of `files`."""
     if list(files) == [source]:
         return
-    if others := sorted(set(files).difference(*splits.values())):
-        yield Finding("note", "data", f"Not part of the corpus: {some_names(others)}.")
-    train = splits.get("train", [])
+    train, used = splits.get("train", []), [file for part in splits.values() for file in part]
+    yield from _ignored(sorted(set(files).difference(used)), used, settings)
     if any(map(is_shard, train)):
         if both := [shard for shard in train if fnmatchcase(shard.name, settings.eval_files)]:
             message = f"Trained on, though named like task.eval_files={settings.eval_files!r} too: {some_names(both)}."

@@ -22,6 +22,8 @@ class Document(NamedTuple):
 
     ids: NDArray[Any]
     ends: Indices
+    number: int = 0
+    """Which document of its part of the corpus this is, or is a piece of."""
 
     def ends_within(self, start: int, room: int) -> Indices:
         """The sentence ends that a stretch of at most `room` tokens from `start` can reach."""
@@ -41,12 +43,12 @@ def hold_out(
     left = max(1, round(fraction * sum(len(document.ends) for document in documents)))
     kept, held = [], []
     for index in random.permutation(len(documents)):
-        ids, ends = documents[index]
+        ids, ends, number = documents[index]
         stay = max(0, len(ends) - left)
         cut = ends[stay - 1] if stay else 0
         left -= len(ends) - stay
-        kept += [Document(ids[:cut], ends[:stay])] if stay else []
-        held += [Document(ids[cut:], ends[stay:] - cut)] if stay < len(ends) else []
+        kept += [Document(ids[:cut], ends[:stay], number)] if stay else []
+        held += [Document(ids[cut:], ends[stay:] - cut, number)] if stay < len(ends) else []
     return kept, held
 
 # %% ../../../../nbs/tasks/pretrain/data/pairs.ipynb #2b861406
@@ -59,7 +61,7 @@ class Pair(NamedTuple):
 def _elsewhere(documents: Sequence[Document], own: int, random: np.random.Generator, *, whole: bool) -> tuple[int, int]:
     """Another document, if there is one, and a place in it: a sentence's start if `whole`, else any."""
     other = (own + int(random.integers(1, len(documents)))) % len(documents) if len(documents) > 1 else own
-    ids, ends = documents[other]
+    ids, ends, _ = documents[other]
     if not whole:
         return other, int(random.integers(len(ids)))
     sentence = random.integers(len(ends))
