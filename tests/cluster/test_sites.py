@@ -56,10 +56,11 @@ def test_every_script_passes_shellcheck(tmp_path):
 def test_values_stay_text_in_the_script(tmp_path, text):
     python = fake_command(tmp_path, "python", 'printf "%s\\n" "$PWD" "$VALUE" "$4"')
     (tmp_path / text).mkdir()
-    script = render_script(
-        RunDir(tmp_path / text), Profile(env={"VALUE": text}, python=str(python)), None, tmp_path / text
-    )
-    lines = subprocess.run(["bash"], input=script, capture_output=True, text=True, cwd=tmp_path).stdout.splitlines()
+    site = Profile(env={"VALUE": text}, python=str(python))
+    script = render_script(RunDir(tmp_path / text), site, None, tmp_path / text)
+    env = os.environ | site.variables(secret=True)
+    done = subprocess.run(["bash"], input=script, capture_output=True, text=True, cwd=tmp_path, env=env)
+    lines = done.stdout.splitlines()
     assert lines == [str(tmp_path / text), text, str(tmp_path / text)]
     assert not list(tmp_path.rglob("x"))
 

@@ -17,8 +17,8 @@ from ..common.errors import TrainnbError
 
 # %% ../../nbs/cli/importing.ipynb #3d9437e0
 def _variables(pairs: list[str]) -> dict[str, str]:
-    if malformed := [pair for pair in pairs if "=" not in pair]:
-        raise TrainnbError(f"-v takes NAME=VALUE, as in: -v NNODES=4. It got: -v {malformed[0]}")
+    if malformed := [number for number, pair in enumerate(pairs, 1) if "=" not in pair]:
+        raise TrainnbError(f"-v takes NAME=VALUE, as in: -v NNODES=4. There is no = in -v number {malformed[0]}.")
     return dict(pair.split("=", 1) for pair in pairs)
 
 

@@ -31,7 +31,11 @@ def unused_variables(record: Record) -> None:
     for expression in re.findall(r"\(\((.*)|\b(?:export|let) (.*)", code):
         mentioned.update(re.findall(r"\w+", " ".join(expression)))
     for name, (at, value) in record.assigned.items():
-        if name not in record.used | mentioned and at.file is None and not _SHELL_VARIABLES.fullmatch(name):
+        if (
+            name not in record.used | record.unseen | mentioned
+            and at.file is None
+            and not _SHELL_VARIABLES.fullmatch(name)
+        ):
             message = f"{quote(name, value)} is set but never used. It is not exported, so no program sees it either."
             record.report(Finding("warning", name, message), at)
 

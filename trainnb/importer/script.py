@@ -15,6 +15,7 @@ from typing import Any
 
 from ..cluster.site.files import save_profile
 from ..cluster.site.schema import Profile
+from ..cluster.site.secrets import redact
 from ..common.errors import Finding, TrainnbError
 from ..config.files import save_job
 from ..config.job import Job
@@ -233,6 +234,6 @@ def import_script(
     try:
         return _import(_Request(path, read_source(path), given, [*map(str, arguments)], layout))
     except ScriptError as error:
-        raise TrainnbError(f"{path.name}, {error}") from None
+        raise TrainnbError(f"{path.name}, {redact(str(error))}") from None
     except RecursionError:
         raise TrainnbError(f"{path.name}: its commands, quotes or variables nest too deeply to be read.") from None

@@ -10,7 +10,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from ..common.errors import Finding, TrainnbError
 from ..config.changes import change, make_job
@@ -72,11 +72,13 @@ def _complete(program: Program) -> None:
         settings.derive("epochs", 1)
         settings.record.report(Finding("warning", "epochs", "the run's length is unknown. The job has one epoch."), at)
     for given in settings.given.values():
-        if given.value is ... and not given.path.startswith("_") and given.path not in _REPORTED:
+        warned = any(finding.field == given.path for finding in settings.record.findings)
+        if given.value is ... and not given.path.startswith("_") and given.path not in _REPORTED and not warned:
             message = f"{given.path} cannot be taken from {given.label}, so the job has trainnb's default."
-            settings.record.report(Finding("note", given.path, message), given.place)
+            level: Literal["warning", "note"] = "warning" if given.path == "optimizer.name" else "note"
+            settings.record.report(Finding(level, given.path, message), given.place)
     own = task_scripts(program.kind)
-    for finding in own.complete(settings) if own else ():
+    for finding in own.complete(settings, program.launch.program.string.rpartition("/")[2]) if own else ():
         settings.record.report(finding, at)
     for path in ("data", "model"):
         if not settings.value(path) and not (

@@ -15,8 +15,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ..cluster.site.harmless import is_harmless, is_harmless_line
 from ..cluster.site.schema import RESERVED_OPTIONS, Profile
-from ..cluster.site.secrets import is_secret, spells_secret
+from ..cluster.site.secrets import is_secret
 from ..common.errors import Finding
 from .bash.state import Record, ShellCommand
 from .bash.text import Mark, Text
@@ -46,7 +47,8 @@ class _Draft:
 
 def shell_word(word: Text) -> str | None:
     """`word` as shell that gives it back, variables of the site included. None if another kind of hole is in it."""
-    if any(mark.gap not in ("input", "runtime") for mark in word.holes):
+    # A profile has no arguments, so `$1` would always be empty there.
+    if any(mark.gap not in ("input", "runtime") or not re.match(r"\$\{[A-Za-z]", mark.spelling) for mark in word.holes):
         return None
     parts: list[str] = []
     for unknown, group in groupby(zip(word.string, word.marks, strict=True), lambda pair: bool(pair[1].gap)):
@@ -58,6 +60,7 @@ def shell_word(word: Text) -> str | None:
 # %% ../../nbs/importer/to_profile.ipynb #d2163b27
 _FIELDS = {name: name.replace("-", "_") for name in ("account", "partition", "qos", "time", "mail-user", "mail-type")}
 _FIELDS |= {"job-name": "job_name", "mem": "memory", "mem-per-cpu": "memory_per_cpu"}
+_NOT_COPIED = "its value is unknown, or may be a secret; if it is none, add it to the profile"
 _OF_THE_STEP = {"label", "unbuffered", "kill-on-bad-exit", "jobid", "wait", "output", "error", "job-name", "?", *COUNTS}
 
 
@@ -75,8 +78,8 @@ def _slurm(draft: _Draft, header: Sequence[Option], step: Sequence[Option]) -> N
         counted = given.gpus if name in GPU_OPTIONS else given.cpus if name.startswith("cpus") else True
         if name in COUNTS and counted:
             continue
-        if value is None or is_secret(name) or spells_secret(str(option)):
-            draft.record.skip(option.place, f"--{name}", "its value is unknown or secret")
+        if value is None or not (option.harmless or name in RESERVED_OPTIONS.keys() - _FIELDS):
+            draft.record.skip(option.place, f"--{name}", _NOT_COPIED)
         elif name in _FIELDS or (name == "exclusive" and value is True):
             draft.add(_FIELDS.get(name, name), value, option, option.place)
         elif name in ("requeue", "no-requeue"):
@@ -87,8 +90,8 @@ def _slurm(draft: _Draft, header: Sequence[Option], step: Sequence[Option]) -> N
             draft.add("sbatch_options", {name: value}, option, option.place)
     for option in step:
         if option.name not in _OF_THE_STEP and not option.name.startswith("container-"):
-            if option.value is not None and (option.string is None or spells_secret(str(option))):
-                draft.record.skip(option.place, f"srun --{option.name}", "its value is unknown or secret")
+            if option.value is not None and (option.string is None or not option.harmless):
+                draft.record.skip(option.place, f"srun --{option.name}", _NOT_COPIED)
             else:
                 draft.add("srun_options", {option.name: option.string or True}, f"srun --{option.name}", option.place)
 
@@ -111,8 +114,8 @@ def _container(draft: _Draft, launch: Launch) -> None:
     for option in options:
         if option.name in ("nv", "rocm"):
             draft.add("container", {"gpu": option.name}, option, option.place)
-        elif option.value is not None and (option.string is None or spells_secret(str(option.value))):
-            draft.record.skip(option.place, f"--{option.name}", "its value is unknown or secret")
+        elif option.value is not None and (option.string is None or not (option.harmless or option.name == "bind")):
+            draft.record.skip(option.place, f"--{option.name}", _NOT_COPIED)
         elif option.name not in ("bind", "container-image", "container-mounts"):
             kept = [*draft.values.get("container", {}).get("options", []), str(option)]
             draft.add("container", {"options": kept}, option, option.place)
@@ -149,13 +152,13 @@ def _environment(draft: _Draft, launch: Launch) -> None:
             continue
         if len(value) > 4000:
             draft.record.skip(at, f"export {name}", "its value is too long for a profile")
-        elif (
-            is_secret(name, value.string)
-            or spells_secret(value.string)
-            or any(mark.gap == "secret" for mark in value.holes)
-        ):
+        elif is_secret(name, value.string) or any(mark.gap == "secret" for mark in value.holes):
             message = f"{name} is a secret and was not copied. Export it in the shell that submits the job."
             draft.record.report(Finding("note", name, message), at)
+        elif value.known and not is_harmless(name, value.string):
+            draft.record.skip(
+                at, f"export {name}", "its value may be a secret; if it is none, add it to the profile's env"
+            )
         elif value.known and not value.string.startswith("~"):
             draft.add("env", {name: value.string}, name, at)
         else:
@@ -163,6 +166,8 @@ def _environment(draft: _Draft, launch: Launch) -> None:
     for at, label, line in sorted(lines, key=lambda item: item[0].line if item[0].file is None else 0):
         if line is None:
             draft.record.skip(at, label, "part of it is unknown, so it is not in the profile")
+        elif not is_harmless_line(line):
+            draft.record.skip(at, label, "part of it may be a secret; if not, add the line to the profile's setup")
         else:
             draft.add("setup", [line], label, at)
 
@@ -187,8 +192,9 @@ def profile_of(launch: Launch | None, header: Sequence[Option], record: Record) 
     _container(draft, launch)
     _environment(draft, launch)
     if launch.binding:
-        draft.add("binding", "numa", launch.binding, launch.binding.place)
-        record.skip(launch.binding.place, launch.binding, "the profile's `binding: numa` takes its place")
+        script = str(launch.binding).split()[0]
+        draft.add("binding", "numa", script, launch.binding.place)
+        record.skip(launch.binding.place, script, "the profile's `binding: numa` takes its place")
     if (name := hostfile_of(launch)) and not launch.slurm:
         if name.known and name.string not in launch.command.written:
             draft.add("hostfile", name.string, name, name.place)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .scan import LONGEST_LINE, Block
+from ...cluster.site.secrets import redact
 
 # %% ../../../nbs/analysis/logs/diagnosis.ipynb #b4cdb2d1
 Kind = Literal[
@@ -63,7 +64,8 @@ _SIGNS: dict[Kind, str] = {
     "out_of_memory": r"OutOfMemoryError|\bMemoryError\b|(?:CUDA|HIP|NPU|XPU|MPS backend|error:) out of memory"
     r"|oom[-_]kill|can't allocate memory|Cannot allocate memory|not enough memory|std::bad_alloc|_STATUS_ALLOC_FAILED"
     r"|PT_DEVMEM Allocation failed|rror\b.{0,200}Out [Oo]f [Mm]emory|Out of memory: Kill"
-    r"|Cuda failure.{0,9}out of memory",
+    r"|(?:Cuda|CUDA|HIP) failure.{0,9}out of memory|Failed to CUDA (?:host )?[cm]?alloc|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|cudaErrorMemoryAllocation|hipErrorOutOfMemory|OOM when allocating",
     "port_in_use": r"[Aa]ddress already in use|EADDRINUSE",
     "collective_timeout": r"collective operation timeout|Timed out waiting \d+ ?ms|Socket Timeout|wait timeout after"
     r"|Timed out (?:after \d+ seconds waiting|initializing process group)|client socket has timed out"
@@ -88,13 +90,14 @@ def kind_of(message: str) -> Kind:
 # %% ../../../nbs/analysis/logs/diagnosis.ipynb #e898b796
 _EXCEPTION = re.compile(r"(?:^|: |\]:? ?|>:)[\w.]{0,120}(?:Error|Exception|Interrupt)(?::|\s*$)")
 _ANY_CLASS = re.compile(r"(?:\w+\.)*_?(?:[A-Z][a-z0-9]+){2,}(?<!Warning)(?::|\s*$)")
+_OF_NCCL = re.compile(r"DistBackendError|NCCL [Ee]rror|ncclUnhandledCudaError")
 _TRACEBACK = "Traceback (most recent call last)"
 _HARMLESS = re.compile(r"WARN|Warning|\[W[ \d]|\bINFO\b|^\W*raise |  raise |  File \"|except |Namespace\(|\.{5}")
 
 
 def _more_telling(line: int, text: str, following: list[str]) -> tuple[int, str]:
     """NCCL gives its reason on a later line, and a handler can fail with an exception that says more."""
-    if "DistBackendError" in text:
+    if _OF_NCCL.search(text):
         rest = following[:6]
     elif any("the above exception" in later or "The above exception" in later for later in following[:3]):
         rest = following[: next((at + 1 for at, later in enumerate(following) if _EXCEPTION.search(later[:2000])), 0)]
@@ -127,7 +130,7 @@ LAUNCHES = (
 _MARKERS = (
     *(b"Traceback (most", b"Error", b"error", b"ERROR", b"Exception", b"Interrupt", b"CANCELLED", b"emory", b"imeout"),
     *(b"imed out", b"Killed", b"Segmentation fault", b"Bus error", b"what():", b"NODE_FAIL", b"TERM_RUN", b"walltime"),
-    b"already in use",
+    *(b"already in use", b"Failed to CUDA"),
 )
 _CRASH = re.compile(r"Segmentation fault|Bus error|Fatal Python error|what\(\): |\.py: error: ")
 _EXIT = re.compile(
@@ -135,11 +138,17 @@ _EXIT = re.compile(
 )
 
 
+def _shown(text: str) -> str:
+    return "".join(filter(str.isprintable, redact(text).strip()[:400]))
+
+
 @dataclass
 class _Attempt:
     start: int = 0
     cause: Failure | None = None
     echo: Failure | None = None
+    warning: Failure | None = None
+    """NCCL's warning that it has run out of memory. The exception that follows may not say so."""
 
 
 class Diagnosis:
@@ -152,8 +161,9 @@ class Diagnosis:
     def survived(self, line: int) -> None:
         """Training went on after `line`, so nothing before it was fatal."""
         for attempt in self._attempts:
-            attempt.cause, attempt.echo = (
-                found if found and (found.line or 0) >= line else None for found in (attempt.cause, attempt.echo)
+            attempt.cause, attempt.echo, attempt.warning = (
+                found if found and (found.line or 0) >= line else None
+                for found in (attempt.cause, attempt.echo, attempt.warning)
             )
 
     def feed(self, block: Block) -> None:
@@ -174,6 +184,8 @@ class Diagnosis:
         elif _TRACEBACK in text:
             end = _end_of_traceback(block, line, offset, text.partition(_TRACEBACK)[0])
             self._note(*(end or (line, text)), certain=end is not None)
+        elif "NCCL WARN" in text and kind_of(text) == "out_of_memory":
+            self._attempts[-1].warning = self._attempts[-1].warning or Failure("out_of_memory", line, _shown(text))
         elif _HARMLESS.search(text) and not _EXCEPTION.search(text):
             return
         elif kind_of(text) != "exception" or _CRASH.search(text):
@@ -185,8 +197,10 @@ class Diagnosis:
         attempt, kind = self._attempts[-1], kind_of(text)
         if "SignalException" in text:
             kind, certain = "cancelled", False
-        failure = Failure(kind, line, "".join(filter(str.isprintable, text.strip()[:400])))
-        if certain and not (kind == "exception" and _ECHO.search(text)):
+        failure = Failure(kind, line, _shown(text))
+        if kind == "exception" and attempt.warning and _OF_NCCL.search(text):
+            attempt.cause = attempt.warning
+        elif certain and not (kind == "exception" and _ECHO.search(text)):
             attempt.cause = failure
         else:
             attempt.echo = attempt.echo or failure

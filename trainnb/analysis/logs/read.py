@@ -12,6 +12,7 @@ from pathlib import Path
 from .file import Log, read_file
 from .run_dir import is_run, read_run
 from .scan import Block, read_blocks
+from ...cluster.site.secrets import redact
 from ...common.errors import TrainnbError
 
 # %% ../../../nbs/analysis/logs/read.ipynb #7b2b03cb
@@ -25,9 +26,8 @@ def _what_is_there(path: Path) -> str:
     text = next(read_blocks(path, []), Block(b"")).data.strip().decode(errors="replace")
     if not text:
         return f"{path} is empty."
-    return (
-        f"{path} is in no format that trainnb knows: it begins with {text.splitlines()[0][:80]!r}. Known are {_KNOWN}."
-    )
+    start = redact(text.splitlines()[0][:2000])[:80]
+    return f"{path} is in no format that trainnb knows: it begins with {start!r}. Known are {_KNOWN}."
 
 
 def read_log(source: str | os.PathLike[str], *, log_every: int | None = None) -> Log:

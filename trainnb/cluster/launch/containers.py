@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..site.paths import job_paths
 from ..site.schema import Container
+from ..site.withheld import NAMES, restoring
 from ...common.cache import cache_root
 from ...common.errors import TrainnbError
 from ...config.job import Job
@@ -44,7 +45,8 @@ def _binds(container: Container, folders: Sequence[str]) -> list[tuple[str, ...]
 # %% ../../../nbs/cluster/launch/containers.ipynb #af6c9a64
 def inside(container: Container, code: Path, variables: Mapping[str, str]) -> list[str]:
     """The image's Python, with `variables` set and `code` importable."""
-    with_code = ["sh", "-c", 'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"; exec "$@"', str(code)]
+    lines = [*restoring(variables.get(NAMES, "").split()), 'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"']
+    with_code = ["sh", "-c", "; ".join([*lines, 'exec "$@"']), str(code)]
     return ["env", *(f"{name}={value}" for name, value in variables.items()), *with_code, container.python]
 
 # %% ../../../nbs/cluster/launch/containers.ipynb #abaef1ca

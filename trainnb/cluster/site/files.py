@@ -7,14 +7,18 @@ __all__ = ['make_profile', 'load_profile', 'site_of', 'save_profile', 'example_f
 
 # %% ../../../nbs/cluster/site/files.ipynb #ed9f4b8f
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 import trainnb
-from .schema import Container, Profile
-from .secrets import is_secret
+from .harmless import is_harmless_option
+from .schema import Container, Profile, shown_name
+from .secrets import redact
+from .withheld import RUN_SETUP, SETUP, SPARE, split_setup
 from ...common.atomic import write_atomically
 from ...common.errors import TrainnbError, suggest
 from ...common.validation import explain
@@ -25,7 +29,7 @@ from ...config.presets import PARAMETERS
 
 # %% ../../../nbs/cluster/site/files.ipynb #604e029d
 _FIELDS = [*(f"container.{name}" for name in Container.model_fields), *Profile.model_fields]
-_NEVER_QUOTED = ("env", "setup", "sbatch_options", "srun_options", "container", "container.options", "container.image")
+_NEVER_QUOTED = re.compile(r"env|setup|python|container(\.(image|binds))?|.*options")
 
 
 def _require_known(values: dict[str, Any]) -> None:
@@ -37,7 +41,35 @@ def _require_known(values: dict[str, Any]) -> None:
             how = f"{name} VALUE" if name in PARAMETERS else f"overrides '{{{name}: VALUE}}'"
             raise TrainnbError(f"{name} belongs to the job, not to the site. Give it as a parameter: -p {how}")
         if name not in _FIELDS:
+            name = shown_name(name)[1:-1]
             raise TrainnbError(f"A profile has no field {name}. {suggest(name, _FIELDS)}")
+
+
+def _with_variables_in_env(site: Profile) -> Profile:
+    """Options can set variables too, and are always written. Those that are not harmless move to `env`."""
+    moved: dict[str, str] = {}
+
+    def rest(listed: str) -> str:
+        items = re.split(r",(?=[A-Za-z_]\w*=)", listed)
+        doubtful = [item for item in items if re.match(r"[A-Za-z_]\w*=", item) and not is_harmless_option("env", item)]
+        moved.update(item.partition("=")[::2] for item in doubtful)
+        return ",".join(item if item not in doubtful else item.partition("=")[0] for item in items)
+
+    changes: dict[str, Any] = {}
+    for field in ("sbatch_options", "srun_options"):
+        if isinstance(listed := (options := getattr(site, field)).get("export"), str):
+            changes[field] = options | {"export": rest(listed)}
+    if site.container:
+        words: list[str] = []
+        for word in site.container.options:
+            if words[-1:] == ["--env"]:
+                word = f"{words.pop()}={word}"
+            if word.startswith("--env=") and (kept := rest(word[6:])) != word[6:]:
+                words += [f"--env={item}" for item in kept.split(",") if "=" in item]
+            else:
+                words.append(word)
+        changes["container"] = site.container.model_copy(update={"options": tuple(words)})
+    return site.model_copy(update=changes | {"env": moved | site.env}) if moved else site
 
 
 def make_profile(values: dict[str, Any]) -> Profile:
@@ -46,7 +78,8 @@ def make_profile(values: dict[str, Any]) -> Profile:
     try:
         site = Profile.model_validate({name: value for name, value in values.items() if value is not None})
     except ValidationError as error:
-        raise explain(error, [name for name in _FIELDS if name not in _NEVER_QUOTED]) from None
+        raise explain(error, [name for name in _FIELDS if not _NEVER_QUOTED.fullmatch(name)]) from None
+    site = _with_variables_in_env(site)
     if site.python:
         site = site.model_copy(update={"python": os.path.expanduser(site.python)})
     if site.hostfile:
@@ -57,18 +90,42 @@ def make_profile(values: dict[str, Any]) -> Profile:
         )
     return site
 
-
-def load_profile(path: str | os.PathLike[str]) -> Profile:
-    """The profile in a YAML file."""
+# %% ../../../nbs/cluster/site/files.ipynb #78229aca
+def _read(path: str | os.PathLike[str]) -> Profile:
     try:
         values = read_yaml(path, floats=False, verbatim=["env"])  # `CUDA_VERSION: 12.10` is text.
         require_readable(values.pop("format_version", FORMAT_VERSION), path)
     except TrainnbError as error:
-        raise TrainnbError(str(error), field="cluster") from None
+        # YAML takes a password that starts with * or ! for an alias or a tag, and would repeat it.
+        before, name, problem = str(error).rpartition(str(path))
+        problem = re.sub(r"""(?<!\w)('[^']{4,}'|"[^"]{4,}"|[*!&]\S{3,})""", "...", problem)
+        raise TrainnbError(before + name + redact(problem), field="cluster") from None
     try:
         return make_profile(values)
     except TrainnbError as error:
-        raise TrainnbError(f"{path}: {error}", field="cluster") from None
+        raise TrainnbError(f"{path}: {redact(str(error))}", field="cluster") from None
+
+
+def _restored(site: Profile) -> Profile:
+    """`site` with those of its withheld values that can be found."""
+    known = {name: os.environ[name] for name in site.withheld if name in os.environ}
+    with suppress(TrainnbError):
+        known |= _read(site.withheld_from).unwritten if site.withheld_from else {}
+    known |= {name: os.environ[SPARE + name] for name in site.withheld if SPARE + name in os.environ}
+    env = {name: known[name] for name in site.withheld if name in known and name != SETUP}
+    lines = known.get(SETUP, RUN_SETUP).split("\n")
+    setup = tuple(line for written in site.setup for line in (lines if written == RUN_SETUP else [written]))
+    lacking = tuple(name for name in site.withheld if name not in known and name not in site.env)
+    return site.model_copy(update={"env": env | site.env, "setup": setup, "withheld": lacking})
+
+
+def load_profile(path: str | os.PathLike[str]) -> Profile:
+    """The profile in a YAML file."""
+    site = _read(path)
+    if site.withheld:
+        return _restored(site)
+    original = os.path.abspath(os.path.expanduser(path))
+    return site.model_copy(update={"withheld_from": original}) if site.unwritten else site
 
 
 def site_of(job: Job) -> Profile:
@@ -77,9 +134,11 @@ def site_of(job: Job) -> Profile:
 
 
 def save_profile(site: Profile, path: str | os.PathLike[str]) -> None:
-    """Write what differs from the defaults, without secrets."""
-    env = {name: value for name, value in site.env.items() if not is_secret(name, value)}
-    values = site.model_copy(update={"env": env}).model_dump(mode="json", exclude_defaults=True)
+    """Write what differs from the defaults, as far as it is known to be harmless."""
+    withheld = (*site.withheld, *site.unwritten)
+    env = {name: value for name, value in site.env.items() if name not in withheld}
+    written = site.model_copy(update={"env": env, "setup": tuple(split_setup(site.setup)[0]), "withheld": withheld})
+    values = written.model_dump(mode="json", exclude_defaults=True)
     try:
         write_atomically(Path(path).expanduser(), dump_yaml({"format_version": FORMAT_VERSION, **values}))
     except OSError as error:

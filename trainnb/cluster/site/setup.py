@@ -10,6 +10,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from .schema import Profile
+from .withheld import NAMES, restoring, split_setup
 
 # %% ../../../nbs/cluster/site/setup.ipynb #ddee005a
 SET_UP = "TRAINNB_SET_UP"
@@ -23,7 +24,8 @@ def exports(variables: Mapping[str, str]) -> list[str]:
 
 def preamble(site: Profile) -> list[str]:
     """Set-up and variables, without secrets. The first line that fails ends the script."""
-    return ["set -e", *site.setup, *exports(site.variables(secret=False))]
+    written = site.variables(secret=False)
+    return ["set -e", *split_setup(site.setup)[0], *exports(written), *restoring(written.get(NAMES, "").split())]
 
 
 def after_setup(site: Profile, argv: Sequence[str]) -> list[str]:

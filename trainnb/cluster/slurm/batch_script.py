@@ -15,6 +15,7 @@ from pathlib import Path
 from ..site.schema import Options, Profile, one_line, time_limit_seconds
 from ..site.setup import preamble
 from ..site.snapshot import Snapshot
+from ..site.withheld import SETUP
 from ...common.errors import TrainnbError
 from ...config.plan import Layout
 from ...rundir.files import RunDir
@@ -42,6 +43,14 @@ def _log_name(path: Path) -> str:
     return str(path).replace("\\", "\\\\") if "\\" in str(path) else str(path).replace("%", "%%")
 
 # %% ../../../nbs/cluster/slurm/batch_script.ipynb #e29787f7
+def _export(site: Profile) -> Options:
+    """A site that hands the job only some variables must hand it the withheld ones too."""
+    listed, needed = str(site.sbatch_options.get("export", "ALL")).split(","), site.variables(secret=True)
+    if listed[0].upper() == "ALL" or not needed:
+        return {}
+    return {"export": ",".join([*(item for item in listed if item.upper() not in ("NONE", "NIL")), *needed])}
+
+
 def resources(site: Profile, layout: Layout) -> Options:
     """What the job asks of Slurm. The default margin shrinks to a quarter of a short time limit."""
     if site.cpus_per_node and site.cpus_per_node < layout.processes:
@@ -62,6 +71,7 @@ def resources(site: Profile, layout: Layout) -> Options:
         "mail-user": site.mail_user,
         "mail-type": site.mail_type,
         **site.sbatch_options,
+        **_export(site),
         "signal": f"B:USR1@{margin}",
         "requeue" if site.requeue else "no-requeue": True,
     }
@@ -83,6 +93,12 @@ def render_script(run: RunDir, site: Profile, asked: Options | None, cwd: Path) 
     snapshot = Snapshot(run)
     if ":" in _text(run.path):
         raise TrainnbError(f"run_dir={run.path} has a colon, which PYTHONPATH cannot hold. Rename it.", field="run_dir")
+    if site.withheld:
+        lacking = ", ".join("part of setup" if name == SETUP else name for name in site.withheld)
+        message = (
+            f"This copy of a profile lacks {lacking}, and {site.withheld_from or 'the original'} does not give it."
+        )
+        raise TrainnbError(f"{message} Name the whole profile as cluster, or export each variable.", field="cluster")
 
     def path(file: Path, root: str = "run") -> str:
         return f'"${root}/{file.relative_to(run.path)}"'

@@ -7,6 +7,7 @@ __all__ = ['read_deepspeed']
 
 # %% ../../../nbs/config/deepspeed/read.ipynb #ea417f45
 import difflib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -96,13 +97,29 @@ def _sharding(keys: Keys) -> None:
             keys.take_all(f"{ZERO}.{block}")
 
 # %% ../../../nbs/config/deepspeed/read.ipynb #e6234ee8
+_TEXT_KEYS = re.compile(
+    r"\w*(dtype|data_type|_path|_file)|device|job_name|project|group|team|workspace|experiment_name|mode|prof_ops"
+    r"|tag_validation|type|comm_backend_name"
+)
+
+
+def _harmless(name: str, value: Any) -> bool:
+    """Whether a value may be copied or repeated. Text may be a password, unless DeepSpeed takes text there."""
+    if isinstance(value, list | tuple):
+        return all(_harmless(name, item) for item in value)
+    if isinstance(value, str) and not re.fullmatch(r"(?i)true|false|auto|[\d.]{1,5}(e-?\d+)?", value):
+        return bool(_TEXT_KEYS.fullmatch(name)) and "://" not in value
+    return not isinstance(value, Mapping)
+
+
 def _leftovers(keys: Keys, block: str, harmless: Mapping[str, Any]) -> None:
     """Refuse the rest of a block, except for keys at their `harmless` value, which is any if that is None."""
     for name, value in keys.take_all(block).items():
         short = name.removeprefix("params.")
         if short not in harmless or harmless[short] not in (None, value):
             key = f"{block}.{name}".rstrip(".")
-            keys.report("error", key, f"{key}={value!r}: trainnb's {block} has no such setting. Remove it.")
+            shown = f"{key}={value!r}" if _harmless(short, value) else key
+            keys.report("error", key, f"{shown}: trainnb's {block} has no such setting. Remove it.")
 
 
 def _optimizer(keys: Keys) -> None:
@@ -183,6 +200,10 @@ def _pass_through(keys: Keys) -> None:
         message = "This block switches nothing on by itself, and is left out. Set the job's activation_checkpointing."
         keys.report("note", "activation_checkpointing", f"activation_checkpointing: {message}")
     keys.left = {path: value for path, value in keys.left.items() if value != "auto"}
+    for path in [path for path, value in keys.left.items() if not _harmless(path[-1], value)]:
+        del keys.left[path]
+        message = "is left out, since its text may be a secret. If it is none, add it to the job's deepspeed.extra."
+        keys.report("warning", ".".join(path), f"{'.'.join(path)} {message}")
     if extra := keys.rest():
         keys.changes["deepspeed.extra"] = extra
         listed = ", ".join(".".join(path) for path in keys.left)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from ...cluster.site.secrets import spells_secret
+from ...cluster.site.harmless import is_harmless
 from ...common.errors import Finding
 from .expansion import arithmetic, element_index, expand, expand_fields
 from .state import State, Variable
@@ -58,8 +58,8 @@ def assign(state: State, source: Text, *, expanded: bool = False, outermost: boo
 
 # %% ../../../nbs/importer/bash/assignments.ipynb #fb1f1018
 def quote(name: str, value: Text) -> str:
-    """An assignment, for a message. Only a short value is repeated, since a long one may be a key."""
-    return f"{name}={value}" if value and len(str(value)) <= 16 and not spells_secret(str(value)) else name
+    """An assignment, for a message. Only a short value that is known to be harmless is repeated."""
+    return f"{name}={value}" if 0 < len(value) <= 16 and is_harmless(name, str(value)) else name
 
 
 def _note(state: State, name: str, at: Mark, value: Text, outermost: bool) -> None:

@@ -130,6 +130,7 @@ def _construct(state: State, part: Text, quoted: bool, heredoc: bool) -> list[Pi
 
 
 def _placeholder(state: State, part: Text) -> Text:
+    part = literal("<...>", part.place) if re.search(r"\d", part.string) else part  # Filled in, but for the brackets.
     message = f"{part} is a placeholder, which bash takes for a redirection. Fill it in."
     state.record.report(Finding("error", None, message), part.place)
     return hole("computed", str(part), part.place)
@@ -209,7 +210,7 @@ def _parameter(state: State, body: Text, at: Mark, quoted: bool) -> list[Piece]:
     """`${body}`."""
     kind: Literal["quoted", "split"] = "quoted" if quoted else "split"
     if not (match := _PARAMETER.match(body.string)):
-        state.record.skip(at, f"${{{str(body)[:20]}}}", "this form of expansion is not read")
+        state.record.skip(at, "${...}", "this form of expansion is not read")
         return [Piece(hole("computed", "${...}", at), kind)]
     prefix, name, operator, word = match[1], match[2], match[4], body[match.end() :]
     subscript, many = body[slice(*match.span(3))] if match[3] else None, match[3] or name
@@ -247,7 +248,7 @@ def _fallback(
 ) -> list[Piece]:
     """The `word` of `${name:-word}`, `${name:=word}` or `${name:+word}`."""
     pieces = [Piece(text, "split" if kind == "bare" else kind) for text, kind in _pieces(state, word, quoted=quoted)]
-    if is_secret(name) and operator != "+" and word:
+    if is_secret(name, word.string[:2000]) and operator != "+" and word:
         pieces = [Piece(hole("secret", f"${{{name}}}", word.place), "quoted")]
     value = join(piece.text for piece in pieces)
     if values is None:

@@ -76,6 +76,8 @@ def _call(shell: _Shell, words: list[Text], stdin: Text | None, at: Mark) -> Sta
     if name in ("true", ":", "false"):
         return name != "false"
     if name == "eval":
+        if not join(arguments[:1])[:1].known:
+            state.record.run_unseen()
         return _include(shell, join(arguments, " "))
     if name in JUMPS:
         if name == "exit" and not shell.uncertain:
@@ -86,6 +88,7 @@ def _call(shell: _Shell, words: list[Text], stdin: Text | None, at: Mark) -> Sta
     if name in ("source", ".") and arguments and not SITE_FILE.search(str(arguments[0])):
         if (source := state.record.read(arguments[0], state.written, state.scalar("PWD", "."))) is not None:
             return _with_arguments(state, arguments[1:] or state.arguments[1:], partial(_include, shell, source))
+        state.record.run_unseen()
     if name == "printf" and len(arguments) > 2 and arguments[0].string == "-v":
         state.put(arguments[1].string, output_of([words[0], *arguments[2:]], None, at), at)
     elif name in BUILTINS:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ...cluster.site.secrets import is_secret, looks_secret
+from ...cluster.site.secrets import is_secret, looks_secret, redact
 from ...common.errors import Finding, TrainnbError
 from ...data.text_files import read_lines
 from .syntax import ScriptError
@@ -97,17 +97,25 @@ class Record:
     """The inputs that nobody gave, with the value that the script fell back on."""
     code: list[str] = field(default_factory=list)
     """Every script that was read, without its comments."""
+    unseen: set[str] = field(default_factory=set)
+    """Variables that were set when the script ran shell that could not be read, which may have used them."""
     exit: Mark | None = None
     characters: int = 0
     commands: int = 0
 
     def skip(self, at: Mark, text: object, reason: str) -> None:
-        self.unread.append(Unread(at.line, "<secret>" if looks_secret(str(text)) else str(text)[:300], reason, at.file))
+        self.unread.append(Unread(at.line, redact(str(text)[:1000])[:300], redact(reason), at.file))
 
     def report(self, finding: Finding | None, at: Mark) -> None:
         """Keep `finding`, if there is one, with the line in front of its message."""
         if finding:
-            self.findings.append(replace(finding, message=f"{at}: {finding.message}") if at.line else finding)
+            message = redact(f"{at}: {finding.message}" if at.line else finding.message)
+            self.findings.append(replace(finding, field=finding.field and redact(finding.field), message=message))
+
+    def run_unseen(self) -> None:
+        """Note that the script runs shell that cannot be read."""
+        self.unseen |= self.assigned.keys()
+        self.fresh.clear()
 
     def spend(self, at: Mark, characters: int = 0, commands: int = 0) -> None:
         self.characters += characters
@@ -179,7 +187,7 @@ class State:
         """Set a scalar, or one element of an array."""
         old = self.variables.get(name, Variable({}))
         self.record.spend(at, len(old.items) // 20)
-        if is_secret(name) and not value.missing and not value.holes[len(value) - 1 :]:
+        if is_secret(name, value.string[:2000]) and not value.missing and not value.holes[len(value) - 1 :]:
             value = hole("secret", f"${{{name}}}", at)
         exported = old.exported or "allexport" in self.options
         self.variables[name] = replace(old, items={**old.items, index: value}, place=at, exported=exported)

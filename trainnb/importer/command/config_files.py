@@ -52,7 +52,7 @@ def _masked(value: Any, key: str = "") -> Any:
         return {name: _masked(item, str(name)) for name, item in value.items()}
     if isinstance(value, list):
         return HOLE if HOLE in (items := [_masked(item, key) for item in value]) else items
-    return HOLE if isinstance(value, str) and (HOLE in value or is_secret(key)) else value
+    return HOLE if isinstance(value, str) and (HOLE in value or is_secret(key, value)) else value
 
 # %% ../../../nbs/importer/command/config_files.ipynb #a205bccb
 def load(name: Text, launch: Launch, record: Record) -> Document | None:

@@ -9,6 +9,7 @@ __all__ = ['LAUNCHERS', 'Launch', 'Launches']
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from ..bash.interpreter import evaluate
 from ..bash.state import Record, ShellCommand, State, Variable
@@ -190,13 +191,22 @@ def _peel(launches: Launches, launch: Launch, words: Sequence[Text]) -> _Step:
         return replace(launch, python=True), _python(rest)
     if name in ("bash", "sh", "zsh", "dash"):
         return _shell(launches, launch, rest)
-    if len(words[0].holes) == len(words[0]) and rest and not rest[0].string.startswith("-"):
+    commands = any(re.search(r"^--?\w|\.(py|sh)$", word.string) for word in rest)
+    if len(words[0].holes) == len(words[0]) and commands and not rest[0].string.startswith("-"):
         return launch, rest  # Such as $PYTHON, or a prefix that may be empty.
     if name.endswith((".sh", ".bash")) and "--" in (strings := [word.string for word in words]) and "bind" in name:
         return replace(launch, binding=join(words[: strings.index("--")], " ")), words[strings.index("--") + 1 :]
     if name.endswith((".sh", ".bash", ".slurm")) and launches.file(words, launch):
         return launch, ()
     return _program(launches, launch, words)
+
+
+def _wrapped_program(strings: Sequence[str]) -> int | None:
+    """Where a Python file with flags of its own stands, as in `enter.sh train.py --bf16`."""
+    for index, (before, string) in enumerate(pairwise(strings), 1):
+        if re.fullmatch(r"\S+\.py", string) and not re.fullmatch(r"--?\w[\w-]*", before):
+            return index if any(later.startswith("--") for later in strings[index:]) else None
+    return None
 
 
 def _program(launches: Launches, launch: Launch, words: Sequence[Text]) -> _Step:
@@ -209,6 +219,10 @@ def _program(launches: Launches, launch: Launch, words: Sequence[Text]) -> _Step
             launches.record.skip(words[0].end, words[0], "this wrapper is not known; only the command in it was read")
             return launch, words[index:]
     python = launch.python or strings[0].endswith(".py")
+    # The wrapper is given a program, and may start it in any way: so that does not count as plain Python.
+    if not python and strings[0] not in ("echo", "printf") and (index := _wrapped_program(strings)):
+        launches.record.skip(words[0].end, words[0], "this wrapper is not known; only the command in it was read")
+        words = words[index:]
     launches.found.append(replace(launch, program=words[0], arguments=tuple(words[1:]), python=python))
     return launch, ()
 

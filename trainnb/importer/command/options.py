@@ -10,6 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ...cluster.site.harmless import is_harmless_option
 from ..bash.text import Mark, Text
 
 # %% ../../../nbs/importer/command/options.ipynb #25dacbc8
@@ -23,6 +24,15 @@ class Option:
 
     def __str__(self) -> str:
         return f"--{self.name}" if self.value is None else f"--{self.name}={self.value}"
+
+    @property
+    def harmless(self) -> bool:
+        """Whether it may be copied, or repeated in a message."""
+        return self.value is None or is_harmless_option(self.name, str(self.value))
+
+    @property
+    def shown(self) -> str:
+        return str(self) if self.harmless else f"--{self.name}"
 
     @property
     def string(self) -> str | None:

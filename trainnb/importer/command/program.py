@@ -11,7 +11,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ...common.errors import Finding
 from ...config.flags import Meaning, Precedence, choice, each, no_effect, on, only
+from ..bash.interpreter import SITE_FILE
 from ..bash.state import Record
 from ..bash.text import Mark, literal
 from . import config_files
@@ -106,19 +108,24 @@ def _derive(settings: Settings, record: Record) -> None:
 _BETAS = {"_beta1": 0.9, "_beta2": 0.999}
 
 # %% ../../../nbs/importer/command/program.ipynb #d31deebc
-_HINTS = {"_accumulation": r"accum", "precision": r"(^|_)(amp|dtype|precision|half|fp16|bf16)(_|$)"}
+_HINTS = {
+    "_accumulation": r"accum|(^|_)(update_freq|grad_acc|acc_steps?|gas)(_|$)",
+    "precision": r"(^|_)(amp|dtype|precision|half|fp8|fp16|bf16|autocast)(_|$)",
+}
 _DEFAULTED = (*_HINTS, "micro_batch_size", "_worker_batch", "learning_rate", "max_steps")
 
 
-def _doubts(flag: Flag, meaning: Meaning | None) -> Sequence[str]:
+def _doubts(flag: Flag, meaning: Meaning | None, gaps: Sequence[str]) -> Sequence[str]:
     """The settings that `flag` may decide in a way that was not read."""
     loose = flag.values[not (meaning and meaning.switch) :] if flag.name else [flag.spelled]
-    if any(mark.gap == "computed" for word in loose if len(word.holes) == len(word) for mark in word.holes):
+    if any(mark.gap in gaps for word in loose if len(word.holes) == len(word) for mark in word.holes):
         return _DEFAULTED
     if meaning:
         return ()
     named = flag.values if re.fullmatch(r"(config|cfg)(_file|_path)?", flag.name) else [] if flag.name else loose
-    if any(word.string.endswith((".json", ".yaml", ".yml", ".toml", ".py")) for word in named):
+    if any(word.string.endswith((".json", ".py")) or (flag.name and not word.known) for word in named):
+        return _DEFAULTED
+    if any(word.string.endswith((".yaml", ".yml", ".toml")) for word in flag.values or [flag.spelled]):
         return _DEFAULTED
     return [path for path, pattern in _HINTS.items() if re.search(pattern, flag.name)]
 
@@ -128,6 +135,28 @@ def _withdraw_defaults(settings: Settings, paths: Sequence[str], cause: str, at:
         given = settings.get(path)
         if given.precedence == Precedence.DEFAULT if given else path in _HINTS:
             settings.give(Given(path, ..., cause, at, Precedence.DEFAULT))
+
+
+def _unread_gaps(launch: Launch) -> list[str]:
+    """The kinds of hole that may stand for flags."""
+    sourced = [str(one.words[1]) for one in launch.before if one.name in ("source", ".") and one.words[1:]]
+    return ["computed", *["input"] * any(not SITE_FILE.search(name) for name in sourced)]
+
+# %% ../../../nbs/importer/command/program.ipynb #7427ba5d
+def _assume_nothing(settings: Settings, launch: Launch, unread: Sequence[str]) -> None:
+    at, sizes = launch.program.end, [settings.get(path) for path in ("global_batch_size", "micro_batch_size")]
+    by_deepspeed = any(size and size.precedence == Precedence.FILE for size in sizes)
+    doubted = ["precision"] if by_deepspeed else list(_HINTS)
+    _withdraw_defaults(settings, doubted, "a program that is not recognised", at)
+    message = f"{launch.program} is not a program that trainnb recognises, so what the script leaves out is unknown."
+    if (micro := sizes[1]) and micro.precedence == Precedence.FALLBACK:
+        if any(re.search(r"(micro|per_?(device|gpu)).*(batch|bs)|batch.*per_?(device|gpu)", name) for name in unread):
+            settings.derive(micro.path, ..., micro)
+        else:
+            message += f" {micro.label} is read as one worker's micro-batch."
+    settings.record.report(Finding("note", None, message), at)
+    hinted = any(re.search(r"gpu(s|_?ids|_?num)|distributed|world_size|nproc|devices", name) for name in unread)
+    settings.derive("_own_workers", "hinted" if hinted else "possible")
 
 # %% ../../../nbs/importer/command/program.ipynb #a26f5a94
 @dataclass(frozen=True)
@@ -146,21 +175,25 @@ def read_launch(launch: Launch, record: Record, layout: Mapping[str, int] | None
     launch = config_files.with_accelerate_config(launch, record)
     flags = split_flags(launch.arguments)
     names = {flag.name for flag in flags}
-    dialect = dialect_of(names)
-    models = [str(value) for flag in flags if "model" in flag.name for value in flag.values[:1]]
-    kind = task_of(names, launch.program.string.rpartition("/")[2], " ".join(models))
+    name = launch.program.string.rpartition("/")[2]
+    dialect = dialect_of(names, name)
+    models = [str(value) for flag in flags if re.search("model|pretrained", flag.name) for value in flag.values[:1]]
+    kind = task_of(names, name, " ".join(models))
     settings, own = Settings(record, dialect.must_agree), task_scripts(kind)
-    for path, value in {**dialect.defaults, **(own.defaults if own else {})}.items():
+    for path, value in {**dialect.defaults, **(own.defaults if own and dialect.recognised else {})}.items():
         settings.derive(path, value)
     read_flags(_launcher_flags(launch), _LAUNCHER_FLAGS, settings)
     table = {**COMMON, **dialect.flags, **(own.flags if own else {})}
     read_flags(flags, table, settings)
+    gaps = _unread_gaps(launch)
     for flag in flags:
-        _withdraw_defaults(settings, _doubts(flag, table.get(flag.name)), "unread arguments", flag.spelled.place)
+        _withdraw_defaults(settings, _doubts(flag, table.get(flag.name), gaps), "unread arguments", flag.spelled.place)
     if launch.launcher == "accelerate" and (unknown := last(launch.options, "?")):
         _withdraw_defaults(settings, list(_HINTS), "Accelerate's unread options", unknown.place)
     _derive(settings, record)
     config_files.deepspeed(settings, launch, own_optimizer=dialect.own_optimizer)
     config_files.model_and_data(settings, launch)
+    if not dialect.recognised:
+        _assume_nothing(settings, launch, sorted(names - table.keys()))
     workers = count_workers(launch, settings, layout or {})
     return Program(launch, kind, settings, workers, plan_of(settings, workers))

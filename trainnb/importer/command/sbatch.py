@@ -79,14 +79,14 @@ def read_header(source: Text, record: Record) -> list[Option]:
             record.report(Finding("warning", None, f"sbatch ignores this #SBATCH line, since it {cause}."), line.place)
         elif not command:
             found, rest = read_options(_words(line[7:]), SBATCH)
-            for word in rest[:1]:
-                record.skip(line.place, f"#SBATCH {word}", "it is not an option")
+            if rest:
+                record.skip(line.place, "#SBATCH", "a word on this line is not an option")
             for option in found:
                 if (earlier := last(options, option.name)) and str(earlier) != str(option):
-                    message = f"{option} contradicts {earlier} ({earlier.place}). The later one wins."
+                    message = f"{option.shown} contradicts {earlier.shown} ({earlier.place}). The later one wins."
                     record.report(Finding("warning", option.name, message), option.place)
                 if re.search(r"\$[\w{(]", option.string or ""):
-                    message = f"sbatch does not expand variables, so --{option.name} gets the text {option.value}."
+                    message = f"sbatch does not expand variables, so {option.shown} gets their names as text."
                     record.report(Finding("warning", option.name, message), option.place)
                 options.append(option)
     if options and not source.string.startswith("#!"):

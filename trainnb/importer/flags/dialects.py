@@ -6,6 +6,7 @@
 __all__ = ['COMMON', 'DIALECTS', 'PLAIN', 'Dialect', 'dialect_of']
 
 # %% ../../../nbs/importer/flags/dialects.ipynb #72b77627
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,7 @@ from trainnb.config.flags import (
     Precedence,
     choice,
     each,
+    lacking,
     no_effect,
     number,
     on,
@@ -57,7 +59,8 @@ COMMON = {
     **each("warmup_ratio warmup_proportion warmup", _WARMUP),
     **each("max_grad_norm gradient_clip_val clip_grad", _CLIP),
     **each("adam_epsilon adam_eps", to("optimizer.epsilon")),
-    **each("optim optimizer", _OPTIMIZER),
+    **each("optim optimizer opt optim_type optimizer_type optimizer_name", _OPTIMIZER),
+    **each("adafactor use_adafactor lans use_lans use_lion use_muon use_sgd use_8bit_adam", lacking("optimizer.name")),
     **each("lr_scheduler_type scheduler_type lr_decay_style", _DECAY),
     **each("min_lr min_learning_rate", to("schedule.end_rate")),
     **each("precision mixed_precision dtype", _PRECISION),
@@ -68,7 +71,7 @@ COMMON = {
     **each("output_dir save_dir", text("run_dir")),
     **each("resume resume_from_checkpoint auto_resume restart_from ckpt_path load_ckpt_path", _RESUME),
     **each("zero_stage deepspeed_stage", to("zero_stage")),
-    **each("deepspeed_config deepspeed_config_file", text("_deepspeed_config")),
+    **each("deepspeed_config deepspeed_config_file ds_config", text("_deepspeed_config")),
     **each("monitor metric_for_best_model", choice("checkpoints.monitor", _SCORE)),
     "deepspeed": Meaning(
         lambda value: {"_deepspeed_config": value} if value else {"_deepspeed": True}, ["_deepspeed_config"]
@@ -243,6 +246,12 @@ class Dialect:
     """Flags and the DeepSpeed JSON may not differ."""
     own_optimizer: bool = False
     """The program makes the optimizer and schedule, whatever the JSON says."""
+    foreign: str = ""
+    """Flags that the original does not have, since it calls those settings something else."""
+    programs: str = ""
+    """A regular expression for the names of programs that are known to speak it."""
+    recognised: bool = True
+    """Whether what the script leaves out is known."""
 
 
 _MEGATRON_SIGNS = (
@@ -251,6 +260,10 @@ _MEGATRON_SIGNS = (
 _BERT_SIGNS = "max_predictions_per_seq num_steps_per_checkpoint phase2 allreduce_post_accumulation bert_model"
 _TRAINER_SIGNS = """per_device_train_batch_size evaluation_strategy eval_strategy save_strategy save_steps do_train
     save_total_limit overwrite_output_dir num_train_epochs logging_steps report_to model_name_or_path"""
+_NOT_TRAINER = """lr epochs num_epochs max_epochs max_train_steps batch_size train_batch_size micro_batch_size
+    zero_stage global_batch_size mixed_precision precision num_warmup_steps warmup_proportion checkpointing_steps"""
+_TRAINER_PROGRAMS = r"run_(glue|xnli|classification|[mc]lm|speech_recognition_\w+)\.py"
+_NOT_LIGHTNING = "zero_stage micro_train_batch_size gradient_accumulation_steps update_freq fp16 bf16 amp"
 _LIGHTNING_SIGNS = """gpus devices strategy max_epochs accumulate_grad_batches gradient_clip_val val_check_interval
     default_root_dir accelerator save_top_k"""
 DIALECTS = [
@@ -266,17 +279,35 @@ DIALECTS = [
         _BERT_DEFAULTS | {"schedule.decay": "none"},
         own_optimizer=True,
     ),
-    Dialect("Trainer", _TRAINER_SIGNS, _TRAINER, _TRAINER_DEFAULTS, must_agree=True),
-    Dialect("Lightning", _LIGHTNING_SIGNS, _LIGHTNING, {"optimizer.max_grad_norm": None, "log_every": 50}),
+    Dialect(
+        "Trainer",
+        _TRAINER_SIGNS,
+        _TRAINER,
+        _TRAINER_DEFAULTS,
+        must_agree=True,
+        foreign=_NOT_TRAINER,
+        programs=_TRAINER_PROGRAMS,
+    ),
+    Dialect(
+        "Lightning",
+        _LIGHTNING_SIGNS,
+        _LIGHTNING,
+        {"optimizer.max_grad_norm": None, "log_every": 50},
+        foreign=_NOT_LIGHTNING,
+    ),
 ]
-PLAIN = Dialect("plain", "", {}, {})
+PLAIN = Dialect("plain", "", {}, {}, recognised=False)
 
 
-def dialect_of(names: Collection[str]) -> Dialect:
-    """The dialect of a program that is given these flags. It takes two signs, or one that is unmistakable."""
+def dialect_of(names: Collection[str], program: str = "") -> Dialect:
+    """The dialect of a `program` that is given these flags. It takes two signs, or one that is unmistakable."""
     signs = {dialect.name: len(set(dialect.signs.split()) & set(names)) for dialect in DIALECTS}
     signs["Trainer"] += "per_device_train_batch_size" in names
     for name in ("NVIDIA BERT", "Habana BERT"):
         signs[name] += "max_predictions_per_seq" in names
     best = max(DIALECTS, key=lambda dialect: signs[dialect.name])
-    return best if signs[best.name] > 1 else PLAIN
+    named = next((one for one in DIALECTS if one.programs and re.fullmatch(one.programs, program)), None)
+    if signs[best.name] < 2:
+        return named or PLAIN
+    borrowed = best is not named and (set(best.foreign.split()) & set(names) or "no_trainer" in program)
+    return replace(PLAIN, flags=best.flags) if borrowed else best

@@ -10,11 +10,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ...cluster.site.secrets import is_secret
+from ...cluster.site.secrets import is_secret, named_like_secret
 from ...common.errors import Finding
 from ...config.flags import Meaning
 from ..bash.state import Record
-from ..bash.text import Mark, Text, join
+from ..bash.text import Mark, Text, hole, join
 from .values import Given, Settings
 
 # %% ../../../nbs/importer/flags/parse.ipynb #fe4ad70a
@@ -43,6 +43,8 @@ def split_flags(arguments: Sequence[Text]) -> list[Flag]:
     return flags
 
 # %% ../../../nbs/importer/flags/parse.ipynb #1f7f2220
+_FILE = re.compile(r"[~.]*/[\w./-]*|[\w./-]+\.(py|sh|json|ya?ml|toml)|fit|train")
+_CHANGES_THE_RESULT = {"optimizer.name": "optimizer", "schedule.decay": "schedule", "precision": "precision"}
 _VAGUE = ("batch_size", "batchsize", "num_workers", "save_dir")
 
 
@@ -56,12 +58,26 @@ def _meaning(flag: Flag, flags: Sequence[Flag], table: Mapping[str, Meaning]) ->
     return meaning
 
 
+def _may_be_secret(value: str) -> bool:
+    """An address with a login or a query, or a key. Inline JSON is looked at key by key, later."""
+    return not value.lstrip().startswith("{") and bool(re.search(r"://.*[@?]", value[:2000]) or is_secret("", value))
+
+
+def _no_equivalent(label: str, meaning: Meaning, reason: str, at: Mark, record: Record) -> None:
+    record.skip(at, label, reason)
+    for path in _CHANGES_THE_RESULT.keys() & meaning.paths:
+        message = (
+            f"{label}: trainnb has no such {_CHANGES_THE_RESULT[path]}, so a job will not train as the script does."
+        )
+        record.report(Finding("warning", path, f"{message} Choose its {path}, and a learning rate to suit."), at)
+
+
 def _repeated(flags: Sequence[Flag], record: Record) -> None:
     """Among flags that are not mapped, report those that are given two different numbers."""
     numbers: dict[str, tuple[str, Mark]] = {}
     for flag in flags:
         value, at = join(flag.values, " ").string, flag.spelled.place
-        if flag.name and re.fullmatch(r"[\d.e-]{1,12}", value) and not is_secret(flag.name):
+        if flag.name and re.fullmatch(r"[\d.e-]{1,12}", value) and not named_like_secret(flag.name):
             if numbers.get(flag.name, (value, at))[0] != value:
                 message = (
                     f"{flag.spelled} {numbers[flag.name][0]} conflicts with {flag.spelled} {value} ({at}), which wins."
@@ -80,9 +96,8 @@ def read_flags(flags: Sequence[Flag], table: Mapping[str, Meaning], settings: Se
             if flag.name:
                 record.skip(at, flag.spelled, "trainnb has no setting for this flag")
             elif flag.spelled.string.strip() and flag.spelled.known:
-                record.skip(
-                    flag.spelled.end, str(flag.spelled)[-60:], "an argument without a flag has no known meaning"
-                )
+                shown = str(flag.spelled)[-60:] if _FILE.fullmatch(flag.spelled.string) else "..."
+                record.skip(flag.spelled.end, shown, "an argument without a flag has no known meaning")
             continue
         values = [value for value in flag.values if value.string.strip()]
         # An unknown word after a switch, or after the value, stands for further flags.
@@ -92,13 +107,17 @@ def read_flags(flags: Sequence[Flag], table: Mapping[str, Meaning], settings: Se
         value = join(values if meaning.many else values[:1], " ")
         if meaning.paths == ["_resume"] and flag.values and value.missing:
             continue
+        if meaning.paths and _may_be_secret(value.string):
+            record.skip(at, flag.spelled, "its value may be a secret; if it is none, put it into the job")
+            value = hole("secret", "<secret>", at)
         # The home folder can stay in a path, as `~`.
         string = re.sub(r"^\$\{HOME\}(?=/)", "~", str(value))
         known = len(value.holes) == (string != str(value))
         try:
             changes = meaning.read(string) if known else dict.fromkeys(meaning.paths, ...)
         except ValueError as error:
-            record.skip(at, f"{flag.spelled} {value}".strip(), str(error))
+            value = Text() if meaning.switch else value  # A word after a switch may be anything.
+            _no_equivalent(f"{flag.spelled} {value}".strip(), meaning, str(error), at, record)
             changes = dict.fromkeys(meaning.paths, ...)
         for path, changed in changes.items():
             settings.give(Given(path, changed, f"{flag.spelled} {value}".strip(), at, meaning.precedence, value))

@@ -6,6 +6,7 @@
 __all__ = ['SCRIPTS']
 
 # %% ../../../nbs/tasks/asr/flags.ipynb #a375d58a
+import re
 from collections.abc import Iterator
 
 from ...common.errors import Finding
@@ -15,6 +16,7 @@ from trainnb.config.flags import (
     ScriptValues,
     TaskScripts,
     no_effect,
+    on,
     text,
     to,
     truth,
@@ -22,7 +24,20 @@ from trainnb.config.flags import (
 from ...data.audio.flags import SPEECH_FLAGS
 
 # %% ../../../nbs/tasks/asr/flags.ipynb #7de201fa
-def _complete(values: ScriptValues) -> Iterator[Finding]:
+def _loss(values: ScriptValues, program: str) -> Iterator[Finding]:
+    stated, decoder = values.value("task.ctc_weight"), values.value("_decoder") or "enc_dec" in program
+    if not decoder and (program == "train_ctc_asr.py" or (stated is None and re.search(r"(?i)ctc(?!.?att)", program))):
+        values.derive("task.ctc_weight", 1)
+        yield Finding("note", "task.ctc_weight", f"{program} is taken to train CTC alone, so task.ctc_weight is 1.")
+    elif stated is None:
+        message = "the script does not say how much of the loss is CTC's. The job has trainnb's default; set it."
+        yield Finding("warning", "task.ctc_weight", message)
+    if (weight := values.value("task.ctc_weight")) in (0, 1):  # Only the part that is trained can decode.
+        values.derive("task.decoding.ctc_weight", weight)
+
+
+def _complete(values: ScriptValues, program: str) -> Iterator[Finding]:
+    yield from _loss(values, program)
     if not values.value("model"):
         values.derive("architecture", load_preset("ebranchformer-small").architecture)
         message = "the model's sizes are not in the script. The job has those of the preset ebranchformer-small."
@@ -41,11 +56,12 @@ SCRIPTS = TaskScripts(
         "decoding_ctc_weight": to("task.decoding.ctc_weight"),
         "data_preprocessing_config": text("_preprocessing"),
         **no_effect("track_ctc_loss joint_decoding_during_training expect_2d_input decoder_pos_emb_fixed"),
-        **no_effect("from_encoder_decoder_config"),
+        "from_encoder_decoder_config": on("_decoder"),
+        "from_pretrained": text("model"),
     },
     signs="ctc_weight base_encoder_model",
-    pattern=r"branchformer",
+    pattern=r"branchformer|^train_(ctc|enc_dec)_asr\.py",
     priority=2,
-    defaults={"task.ctc_weight": 0, "task.label_smoothing": 0, "task.mask_unknowns": False, "task.max_seconds": 20},
+    defaults={"task.label_smoothing": 0, "task.mask_unknowns": False, "task.max_seconds": 20},
     complete=_complete,
 )

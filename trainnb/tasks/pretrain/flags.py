@@ -10,7 +10,7 @@ from ...common.errors import Finding
 from ...config.flags import FILE_FLAGS, ScriptValues, TaskScripts, each, on, text, to
 
 # %% ../../../nbs/tasks/pretrain/flags.ipynb #4fb883a5
-def _complete(values: ScriptValues) -> list[Finding]:
+def _complete(values: ScriptValues, program: str) -> list[Finding]:
     if width := values.count("architecture.hidden_size"):
         values.derive("architecture.model_type", "bert")
         values.derive("architecture.intermediate_size", values.count("architecture.intermediate_size") or 4 * width)

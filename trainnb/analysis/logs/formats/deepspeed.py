@@ -17,13 +17,15 @@ _STEP = re.compile(rb"global_step=(\d+),")
 _RATE = re.compile(rb"(?:Curr| )SamplesPerSec=([^, ]+)(?:,|$)")
 _PIPELINE = re.compile(rb"steps: (\d+) loss: (\S+) iter time \(s\): (\S+) samples/sec: (\S+)")
 _SETTING = re.compile(rb"(?<!\w)(train_batch_size|world_size) \.{3,80} (\d+)")
+_LAUNCHED = re.compile(rb"(?:dist_world_size=|using world size: )(\d+)")
 
 
 class DeepSpeed(Reader):
     """The engine's progress lines and its printed configuration."""
 
     markers = (b", skipped=", b"SamplesPerSec=", b" iter time (s): ", b"DeepSpeed info: version")
-    setting_markers = (b"train_batch_size ...", b"world_size ...")
+    setting_markers = (b"train_batch_size ...", b"world_size ...", b"dist_world_size=", b"using world size")
+    _launched: int | None = None
 
     def read(self, line: int, text: bytes) -> None:
         if progress := _PROGRESS.search(text):
@@ -33,6 +35,7 @@ class DeepSpeed(Reader):
             step = _STEP.search(text)
             self.rows.add(line, float(step[1]) if step else self.rows.step, rate=float(rate[1]), clock=time_stamp(text))
         elif pipeline := _PIPELINE.search(text):
+            self.facts.devices = None
             update, loss, seconds, samples_per_second = map(float, pipeline.groups())
             self.rows.add(line, update, seconds, loss=loss, rate=samples_per_second)
         elif b"DeepSpeed info" in text:
@@ -40,9 +43,14 @@ class DeepSpeed(Reader):
         elif b"SamplesPerSec=" in text:
             raise ValueError("the line is cut short")
         else:
-            if setting := _SETTING.search(text):
+            if launched := _LAUNCHED.search(text):
+                self._launched = count(launched[1])
+            elif setting := _SETTING.search(text):
                 setattr(
                     self.facts, "devices" if setting[1] == b"world_size" else "global_batch_size", count(setting[2])
                 )
             return
         self.format = "deepspeed"
+
+    def finish(self) -> None:
+        self.facts.devices = self._launched or self.facts.devices

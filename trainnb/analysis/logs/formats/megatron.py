@@ -52,16 +52,22 @@ def _columns(texts: list[bytes]) -> dict[str, Column]:
     return columns | {"step_seconds": columns["milliseconds"] / 1000} if "milliseconds" in columns else columns
 
 # %% ../../../../nbs/analysis/logs/formats/megatron.ipynb #624d7843
-_SETTING = re.compile(rb"(?<!\w)(world_size|seq_length|global_batch_size) \.{3,80} (\d+)|using (world size): (\d+)")
+_SETTING = re.compile(rb"(?<!\w)((world_size|seq_length|global_batch_size|train_batch_size) \.{3,80}) (\d+)")
+_WORLD = re.compile(rb"using world size: (\d+)")
+_DEEPSPEED_WIDTH = 30
 _VALIDATION = re.compile(rb"validation loss at iteration (\d+)[^|]{0,40}\| (?:lm )?loss value: (\S+) \|")
-_FACTS = {b"seq_length": "sequence_length", b"global_batch_size": "global_batch_size"}
 
 
 class Megatron(Reader):
     """Iteration lines, validation lines and the table of arguments."""
 
-    markers = (b"elapsed time per iteration", b"validation loss at iteration")
-    setting_markers = (b"world_size ...", b"seq_length ...", b"global_batch_size ...", b"using world size")
+    markers = (b"elapsed time per iteration", b"validation loss at iteration", b"using world size")
+    setting_markers = (b"world_size ...", b"seq_length ...", b"_batch_size ...")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._worlds: dict[int, int] = {}
+        """The world size of each launch, by the number of rows before it."""
 
     def read_all(self, marked: list[tuple[int, int, bytes]]) -> None:
         for _, group in groupby(marked, lambda found: found[2].count(b"|")):
@@ -84,8 +90,31 @@ class Megatron(Reader):
                 values.setdefault("loss", nan)
             self.rows.add(line, float(iteration[1]), seconds, **values)
         elif setting := _SETTING.search(text):
-            setattr(self.facts, _FACTS.get(setting[1], "devices"), count(setting[2] or setting[4]))
+            by_deepspeed = len(setting[1]) == _DEEPSPEED_WIDTH or b"config.py" in text
+            self._setting(setting[2], count(setting[3]), by_deepspeed)
+        elif world := _WORLD.search(text):
+            self._worlds[len(self.rows)] = int(world[1])
         elif validation := _VALIDATION.search(text):
             self.facts.evaluations.append({"step": int(validation[1]), "eval": {"loss": float(validation[2])}})
         elif self.markers[0] in text:
             raise ValueError("an iteration line without its number")
+
+    def _setting(self, name: bytes, value: int | None, by_deepspeed: bool) -> None:
+        facts = self.facts
+        if name == b"seq_length":
+            facts.sequence_length = value
+        elif name == b"world_size" and not by_deepspeed:
+            facts.devices = value
+        elif name == b"global_batch_size" or (
+            name == b"train_batch_size" and by_deepspeed and not facts.global_batch_size
+        ):
+            facts.global_batch_size = value
+
+    def finish(self) -> None:
+        sizes = sorted({size for rows, size in self._worlds.items() if rows < max(len(self.rows), 1)})
+        if len(sizes) > 1:
+            self.facts.notes.append(
+                f"The log's launches have {' and '.join(map(str, sizes))} devices, so none is given."
+            )
+        if sizes:
+            self.facts.devices = count(sizes[0]) if len(sizes) == 1 else None
