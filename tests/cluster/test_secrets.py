@@ -206,20 +206,27 @@ def test_a_withheld_variable_wins_over_the_set_up_and_the_image(tmp_path):
     assert subprocess.check_output([*argv, "MODE"], env=env | {"MODE": "the image's"}, text=True) == f"it's {WORD}\n"
 
 
+def test_a_set_up_that_traces_itself_prints_nothing_that_is_withheld():
+    site = Profile(env=SITE["env"], setup=["set -x", *SITE["setup"], "set -x"])
+    env = os.environ | site.variables(secret=True)
+    done = subprocess.run(after_setup(site, SHOW), env=env, text=True, capture_output=True)
+    assert done.stdout == SHOWN and "export MODE=1" in done.stderr and not leaked(done.stderr)
+
+
 def test_a_site_that_exports_nothing_still_gets_what_is_withheld():
     site = Profile(sbatch_options={"export": "NONE"}, env={"MODE": "fast"})
     assert resources(site, Layout(1, 1))["export"].split(",") == [*site.variables(secret=True)]
     assert resources(Profile(sbatch_options={"export": "NONE"}, env={"A": "1"}), Layout(1, 1))["export"] == "NONE"
 
 
-def test_a_runs_copy_of_the_profile_finds_its_values_or_says_so(tiny_job, tmp_path, monkeypatch):
+def test_a_runs_copy_of_the_profile_finds_its_values_or_says_so(tmp_path, monkeypatch):
     original = write_profile(tmp_path, scheduler="none", **SITE)
     whole = load_profile(original)
     save_profile(whole, copy := tmp_path / "copy.yaml")
     assert load_profile(copy) == whole
     original.unlink()
     with pytest.raises(trainnb.TrainnbError, match="lacks MODE, part of setup"):
-        trainnb.batch_script(tiny_job(tmp_path / "run", cluster=copy))
+        render_script(RunDir(tmp_path), load_profile(copy), None, tmp_path)
     for name, value in whole.variables(secret=True).items():
         monkeypatch.setenv(name, value)
     assert load_profile(copy) == whole

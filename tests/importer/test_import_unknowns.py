@@ -87,6 +87,20 @@ def test_an_unknown_program_may_start_its_own_workers(read, body, processes):
     assert (imported.plan["processes"], warned(imported)) == (processes, [])
 
 
+@pytest.mark.parametrize(
+    "body", [f"NNODES=2 tuner sft {TRAINER}", "bash train_bert.sh 4 8 --lr 1", "python mine.py --lr 1 --world-size 2"]
+)
+def test_an_unknown_program_may_span_nodes(read, body):
+    assert read(f"#!/bin/sh\n{body}").plan["nodes"] is None
+
+
+def test_a_deepspeed_configuration_that_is_made_in_code_is_unknown(read):
+    imported = read(f"deepspeed --num_gpus 2 main.py {TRAINER} --deepspeed")
+    assert (imported.plan["precision"], imported.job) == (None, None)
+    imported = read(f"deepspeed --num_gpus 2 run_glue.py {TRAINER} --deepspeed")
+    assert imported.plan["zero_stage"] is None and "zero_stage" in [finding.field for finding in imported.findings]
+
+
 @pytest.mark.parametrize("wrapper", ["srun /opt/enter.sh", "srun bash in_image.sh", "srun ./submit --queue long"])
 def test_a_command_in_one_argument_of_an_absent_wrapper_is_unknown(read, wrapper):
     command = f"python run_glue.py {TRAINER} --bf16 --gradient_accumulation_steps 4"

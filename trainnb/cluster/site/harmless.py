@@ -16,8 +16,8 @@ from .secrets import looks_random, looks_secret, named_like_secret
 # %% ../../../nbs/cluster/site/harmless.ipynb #86449fc4
 _KNOWN = re.compile(
     r"(NCCL|RCCL|HCCL|GLOO|UCX|FI|OFI|OMPI|I_MPI|MPICH|PMIX?|OMP|KMP|GOMP|MKL|OPENBLAS|NUMEXPR|MALLOC|CUDA|CUDNN|CUBLAS"
-    r"|NVIDIA|NVTE|HIP|HSA|ROCM|ROCR|MIOPEN|ASCEND|ACLNN|HABANA|PT_HPU|XLA|TF|TORCH|TORCHINDUCTOR|PYTORCH|TRITON|DS"
-    r"|TRANSFORMERS|TOKENIZERS|DATASETS|ACCELERATE|LC)_\w+|PYTHON[A-Z]+|\w*(PATH|_DIR|_HOME|_ROOT|_VERSION|_IFNAME)"
+    r"|NVIDIA|NVTE|HIP|HSA|ROCM|ROCR|MIOPEN|ASCEND|ACLNN|HABANA|PT_HPU|XLA|TF_CPP|TORCH|TORCHINDUCTOR|PYTORCH|TRITON|DS"
+    r"|TRANSFORMERS|TOKENIZERS|DATASETS|ACCELERATE|LC)_\w+|PYTHON[A-Z]+|\w*(PATH|_DIR|_HOME|_VERSION|_IFNAME)"
     r"|HF_(ENDPOINT|\w+_CACHE|\w+_TIMEOUT)|WANDB_(PROJECT|ENTITY|NAME|MODE|RUN_ID|RUN_GROUP|JOB_TYPE|TAGS|RESUME|WATCH"
     r"|LOG_MODEL|CONSOLE|BASE_URL|START_METHOD)|MLFLOW_(TRACKING_URI|EXPERIMENT_NAME)|AWS_(DEFAULT_)?(REGION|PROFILE)"
     r"|MASTER_(ADDR|PORT)|(?i:(https?|ftp|all|no)_proxy)|LD_PRELOAD|LANG|TZ|TERM|CC|CXX|(C|CXX|LD)FLAGS|LOG_?LEVEL"
@@ -40,7 +40,9 @@ def is_harmless(name: str, value: str) -> bool:
         return paths and name.upper().endswith(("PATH", "FILE", "DIR"))
     if re.search(r"(COMMIT|REVISION)$", name):
         return bool(re.fullmatch(r"[0-9a-f]{7,40}", value))
-    known = _KNOWN.fullmatch(name) and is_plain(value) and not any(map(named_like_secret, re.findall(r"(\w+)=", value)))
+    known = (
+        _KNOWN.fullmatch(name) and is_plain(value) and not any(map(named_like_secret, re.findall(r"\b(\w+)=", value)))
+    )
     return bool(paths or known or _SWITCH.fullmatch(value) or _NUMBERS.fullmatch(value))
 
 # %% ../../../nbs/cluster/site/harmless.ipynb #d8e83141

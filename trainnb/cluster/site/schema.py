@@ -185,7 +185,7 @@ class Profile(Section):
                 raise ValueError(f"{shown_name(name)} is not the long name of an option, such as `constraint`")
             if name in RESERVED_OPTIONS:
                 raise ValueError(f"--{name} is set by {RESERVED_OPTIONS[name]}")
-            pairs = [] if name == "export" else re.findall(r"(\w+)[=:] ?(\S+)", str(value))
+            pairs = [] if name == "export" else re.findall(r"\b(\w+)[=:] ?(\S+)", str(value))
             named = isinstance(value, str) and named_like_secret(name)
             if named or spells_secret(str(value)) or any(is_secret(*pair) for pair in pairs):
                 raise ValueError(f"--{name} holds a secret, which would be written to the script; move it to env")

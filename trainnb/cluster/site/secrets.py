@@ -19,7 +19,7 @@ _TOKEN = re.compile(
 )
 _IN_URL = re.compile(
     r"(?<=://)([^/\s:@]*:[^/\s@${}]+|[\w-]{20,})(?=@)"
-    r"|(?<=[?&])(?i:[\w-]{0,30}(token|key|secret|password|signature)|sig)=[\w%+/.~-]{12,}"
+    r"|(?<=[?&])(?i:[\w-]{0,30}(token|key|secret|password|signature)|sig)=(?=[^&\s]*\d)[\w%+/.~-]{12,}"
 )
 _RUN = re.compile(r"[0-9A-Fa-f]{8}(-[0-9A-Fa-f]{4}){3}-[0-9A-Fa-f]{12}|[A-Za-z0-9]{16,}")
 _CHANGE = re.compile(r"[a-z](?=[A-Z\d])|[A-Z](?=\d)|\d(?=[A-Za-z])")

@@ -19,12 +19,14 @@ NAMES = "TRAINNB_WITHHELD"
 SETUP = "TRAINNB_SETUP"
 """Holds the lines of `setup` that are not written."""
 _ABSENT = "is not written down. Start this job with trainnb submit"
-RUN_SETUP = f'eval "${{{SPARE}{SETUP}?{_ABSENT}}}"'
+_UNTRACED = "set +xv"  # A `set -x` in the set-up would print the values to the log.
+RUN_SETUP = f'{_UNTRACED}; eval "${{{SPARE}{SETUP}?{_ABSENT}}}"'
 
 
 def restoring(names: Iterable[str]) -> list[str]:
     """Lines of shell that set each variable from its spare copy. With neither, the script ends."""
-    return [f'export {name}="${{{SPARE}{name}-${{{name}?{_ABSENT}}}}}"' for name in names]
+    lines = [f'export {name}="${{{SPARE}{name}-${{{name}?{_ABSENT}}}}}"' for name in names]
+    return [_UNTRACED, *lines] if lines else []
 
 # %% ../../../nbs/cluster/site/withheld.ipynb #192df954
 def split_setup(lines: Sequence[str]) -> tuple[list[str], str]:

@@ -144,8 +144,9 @@ def deepspeed(settings: Settings, launch: Launch, *, own_optimizer: bool) -> Non
     elif given := settings.get("_deepspeed_config"):
         for path in ("zero_stage", "precision", *["_accumulation"] * (not settings.must_agree)):
             settings.give(Given(path, ..., given.label, given.place, Precedence.DEFAULT))
-    elif settings.get("_deepspeed"):
-        settings.give(Given("zero_stage", 0, precedence=Precedence.DEFAULT))
+    elif given := settings.get("_deepspeed"):  # The configuration is made in code. Accelerate's has its own precision.
+        for path in ("zero_stage", *["precision"] * (launch.launcher != "accelerate")):
+            settings.give(Given(path, ..., given.label, given.place, Precedence.DEFAULT))
 
 # %% ../../../nbs/importer/command/config_files.ipynb #6d8dbfb2
 def with_accelerate_config(launch: Launch, record: Record) -> Launch:

@@ -157,6 +157,9 @@ def _assume_nothing(settings: Settings, launch: Launch, unread: Sequence[str]) -
     settings.record.report(Finding("note", None, message), at)
     hinted = any(re.search(r"gpu(s|_?ids|_?num)|distributed|world_size|nproc|devices", name) for name in unread)
     settings.derive("_own_workers", "hinted" if hinted else "possible")
+    settings.derive(
+        "_own_nodes", not launch.python or any(re.search(r"nodes|world_size|machines", name) for name in unread)
+    )
 
 # %% ../../../nbs/importer/command/program.ipynb #a26f5a94
 @dataclass(frozen=True)

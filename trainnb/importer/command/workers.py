@@ -145,6 +145,9 @@ def _unlaunched(launch: Launch, settings: Settings) -> Workers:
             settings.record.report(Finding("note", "processes", message), option.place)
         return Workers(settings.count("_nodes") if settings.get("_nodes") else 1, processes or tasks, given.place)
     wrapper, nodes = not launch.python, None if launch.command.name in _REMOTE else nodes
+    told = wrapper and launch.command.environment.keys() & {"NNODES", "NUM_NODES", "NODE_RANK"}
+    if launch.srun is None and (told or settings.value("_own_nodes")):
+        nodes = None
     if tasks == 1 and (own := settings.value("_own_workers")) and (devices > 1 if devices else own == "hinted"):
         return Workers(nodes, None, at)
     if tasks == 1 and (wrapper or settings.must_agree) and (devices or wrapper):

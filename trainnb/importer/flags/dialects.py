@@ -261,7 +261,8 @@ _BERT_SIGNS = "max_predictions_per_seq num_steps_per_checkpoint phase2 allreduce
 _TRAINER_SIGNS = """per_device_train_batch_size evaluation_strategy eval_strategy save_strategy save_steps do_train
     save_total_limit overwrite_output_dir num_train_epochs logging_steps report_to model_name_or_path"""
 _NOT_TRAINER = """lr epochs num_epochs max_epochs max_train_steps batch_size train_batch_size micro_batch_size
-    zero_stage global_batch_size mixed_precision precision num_warmup_steps warmup_proportion checkpointing_steps"""
+    zero_stage global_batch_size mixed_precision precision num_warmup_steps warmup_proportion checkpointing_steps
+    train_type sft_type"""
 _TRAINER_PROGRAMS = r"run_(glue|xnli|classification|[mc]lm|speech_recognition_\w+)\.py"
 _NOT_LIGHTNING = "zero_stage micro_train_batch_size gradient_accumulation_steps update_freq fp16 bf16 amp"
 _LIGHTNING_SIGNS = """gpus devices strategy max_epochs accumulate_grad_batches gradient_clip_val val_check_interval
