@@ -220,9 +220,9 @@ def _program(launches: Launches, launch: Launch, words: Sequence[Text]) -> _Step
             return launch, words[index:]
     python = launch.python or strings[0].endswith(".py")
     # The wrapper is given a program, and may start it in any way: so that does not count as plain Python.
-    if not python and strings[0] not in ("echo", "printf") and (index := _wrapped_program(strings)):
+    if not python and strings[0] not in ("echo", "printf") and (start := _wrapped_program(strings)):
         launches.record.skip(words[0].end, words[0], "this wrapper is not known; only the command in it was read")
-        words = words[index:]
+        words = words[start:]
     launches.found.append(replace(launch, program=words[0], arguments=tuple(words[1:]), python=python))
     return launch, ()
 
