@@ -20,7 +20,8 @@ from tqdm import tqdm
 
 from ...common.cache import cached
 from .clips import Clips, decode_row
-from .decode import BadClip, open_audio
+from .decode import read_header
+from .streams import BadClip
 from ..order import Indices
 
 # %% ../../../nbs/data/audio/scan.ipynb #86e405fa
@@ -35,9 +36,8 @@ def _examine(table: pa.Table, verify: bool, row: int) -> tuple[float, int]:
     if not verify and (stated := table["seconds"][row].as_py()):
         return stated, 0
     if not verify and not (table["column"][row].is_valid or table["offset"][row].is_valid):
-        with open_audio(table["path"][row].as_py()) as file:
-            if file.frames:
-                return file.frames / file.samplerate, 0
+        if seconds := read_header(table["path"][row].as_py()).seconds:
+            return seconds, 0
     samples, rate = decode_row(table, row)
     # Lossy decoders differ in the last bits between machines, so a file is hashed as it is stored.
     stored = table["column"][row].is_valid or table["offset"][row].is_valid
