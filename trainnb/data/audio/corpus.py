@@ -6,9 +6,10 @@
 __all__ = ['name_rows', 'AudioCorpus', 'load_corpus']
 
 # %% ../../../nbs/data/audio/corpus.ipynb #a7b84d63
+import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -18,8 +19,9 @@ import pyarrow as pa
 from ...common.errors import Finding, TrainnbError
 from ...config.job import Job
 from .clips import Clips
-from .readers import wanted_columns
+from .readers import Listing, wanted_columns
 from .scan import AudioScan, scan
+from .segments import with_units
 from .settings import AudioSettings
 from .sources import Lister, find_sources
 from ..order import Indices
@@ -28,6 +30,9 @@ from ..splits import choose_splits
 from ..summary import DataSummary, data_source
 
 # %% ../../../nbs/data/audio/corpus.ipynb #f05c406d
+_ROOT_ADVICE = "If the clips' paths start in another folder, set task.clips_root to it."
+
+
 def name_rows(clips: Clips, rows: Indices | Sequence[int], details: Mapping[int, object] | None = None) -> str:
     """Where the first of `rows` stand in the user's files."""
     named = [clips.where(row) + (f" ({details[row]})" if details and row in details else "") for row in rows[:10]]
@@ -45,6 +50,8 @@ class AudioCorpus:
     dropped: dict[str, int] = field(default_factory=dict)
     faulty: int = 0
     findings: tuple[Finding, ...] = ()
+    listed: tuple[pa.Table, ...] = ()
+    """Every row of the data; none if some of its splits were not listed."""
 
     def noting(self, *findings: Finding) -> Self:
         return replace(self, findings=(*self.findings, *findings))
@@ -68,6 +75,8 @@ class AudioCorpus:
                 dropped[reason] = dropped.get(reason, 0) + len(rows)
                 messages.append(f"{len(rows):,} for {reason.replace('_', ' ')}: {name_rows(clips, rows, details)}.")
         unusable = self.faulty + faulty * int((~keep).sum())
+        if "missing_audio" in reasons:
+            messages[[*reasons].index("missing_audio")] += f" {_ROOT_ADVICE}"
         if unusable > self.max_dropped_fraction * self.offered:
             raise TrainnbError(
                 f"{unusable:,} of {self.offered:,} training rows are unusable, more than task.max_dropped_fraction="
@@ -118,9 +127,10 @@ def _mend_training(corpus: AudioCorpus, name: str, found: AudioScan) -> AudioCor
 def _check_scored(corpus: AudioCorpus, name: str, found: AudioScan) -> AudioCorpus:
     clips, silent = found.clips, np.flatnonzero(~found.clips.has_text)
     if found.faults:
+        advice = f" {_ROOT_ADVICE}" * any(fault.reason == "missing_audio" for fault in found.faults.values())
         raise TrainnbError(
             f"{len(found.faults):,} clip(s) of the {name} split cannot be read, and a scored split never loses rows. "
-            f"Fix or remove them: {name_rows(clips, list(found.faults), found.faults)}.",
+            f"Fix or remove them: {name_rows(clips, list(found.faults), found.faults)}.{advice}",
             field="data",
         )
     if not clips.labelled:
@@ -134,6 +144,31 @@ def _check_scored(corpus: AudioCorpus, name: str, found: AudioScan) -> AudioCorp
     )
 
 
+def _scan_findings(name: str, found: AudioScan) -> Iterator[Finding]:
+    clips = found.clips
+    if len(found.misstated):
+        message = f"{len(found.misstated):,} clip(s) are not as long as the length column says, in seconds"
+        yield Finding("warning", "data", f"{message}; their true length is used: {name_rows(clips, found.misstated)}.")
+    if len(rows := np.flatnonzero(clips.heard["ragged"])):
+        message = (
+            f"{len(rows):,} clip(s) of the {name} split may be cut short or damaged, as their file ends within a frame "
+            f"or before their end, or has a gap: {name_rows(clips, rows)}. What is there is used. Listen to them, and "
+            "copy the files again or correct the rows."
+        )
+        yield Finding("warning", "data", message)
+
+
+def _legacy_findings(scans: Mapping[str, AudioScan]) -> Iterator[Finding]:
+    changed = [(found.clips, np.flatnonzero(found.clips.heard["beyond_legacy"])) for found in scans.values()]
+    if count := sum(len(rows) for _, rows in changed):
+        place = next(clips.where(rows[0]) for clips, rows in changed if len(rows))
+        message = (
+            f"{count:,} clip(s), such as {place}, are segments or files that trainnb 0.1 read wrongly or not at all. "
+            "To go on with a run that it began on this data, set legacy_reading=true."
+        )
+        yield Finding("note", "legacy_reading", message)
+
+
 def _within_limits(corpus: AudioCorpus, settings: AudioSettings) -> AudioCorpus:
     seconds = corpus.splits["train"].seconds.astype(np.float32)  # As a length column often is, so 0.2 equals 0.2.
     short, long = seconds < np.float32(settings.min_seconds), seconds > np.float32(settings.max_seconds or np.inf)
@@ -145,28 +180,33 @@ def _within_limits(corpus: AudioCorpus, settings: AudioSettings) -> AudioCorpus:
 def load_corpus(job: Job, *, extra: Sequence[str] = ()) -> AudioCorpus:
     """The clips of a speech job. `extra` names further columns to carry along, if the data has them."""
     settings, wanted = job.settings(AudioSettings), job.splits
-    lister = Lister(wanted_columns(settings, extra), Reading.of(job))
+    if settings.clips_root is not None and not os.path.isdir(settings.clips_root):
+        raise TrainnbError(f"task.clips_root={settings.clips_root!r} is not a folder.", field="task.clips_root")
+    columns = wanted_columns(settings, extra, legacy=job.legacy_reading)
+    lister = Lister(Listing(columns, settings.clips_root, settings.segment_unit), Reading.of(job))
     named = "+".join([wanted.train, wanted.validation or "", *(wanted.test or ())]).split("+")
     sources = find_sources(data_source(job, "speech"), lister, named)
     chosen = choose_splits(_with_subsets(job, sources), sources)
-    scans = {}
+    used = dict.fromkeys(source for selection in chosen.values() for source in selection.sources)
+    tables, scans = with_units({source: sources[source]() for source in used}, lister.reading), {}
     for name, selection in chosen.items():
-        table = pa.concat_tables([sources[source]() for source in selection.sources])
+        table = pa.concat_tables([tables[source] for source in selection.sources])
         scans[name] = scan(table, selection.rows(len(table)), verify=settings.verify_audio)
 
     training = [name for name, selection in chosen.items() if name == "train" or selection.part == "carved"]
     splits = {name: found.clips for name, found in scans.items()}
-    corpus = AudioCorpus(splits, sum(len(splits[name]) for name in training), settings.max_dropped_fraction)
+    listed = tuple(tables.values()) if len(tables) == len(sources) else ()
+    offered = sum(len(splits[name]) for name in training)
+    corpus = AudioCorpus(splits, offered, settings.max_dropped_fraction, listed=listed)
     notes = []
     if job.data is None:
         notes.append("No data is set, so this is the embedded sample: digits spoken by the espeak-ng synthesiser.")
-    if unused := [name for name in sources if not any(name in selection.sources for selection in chosen.values())]:
+    if unused := [name for name in sources if name not in used]:
         notes.append(f"These splits of the data are not used: {', '.join(unused[:20])}.")
-    corpus = corpus.noting(*lister.reading.findings, *(Finding("note", "data", note) for note in notes))
+    corpus = corpus.noting(
+        *lister.reading.findings, *_legacy_findings(scans), *(Finding("note", "data", note) for note in notes)
+    )
     for name, found in scans.items():
-        if len(found.misstated):
-            message = f"{len(found.misstated):,} clip(s) are not as long as the length column says, in seconds"
-            rows = name_rows(found.clips, found.misstated)
-            corpus = corpus.noting(Finding("warning", "data", f"{message}; their true length is used: {rows}."))
+        corpus = corpus.noting(*_scan_findings(name, found))
         corpus = (_mend_training if name in training else _check_scored)(corpus, name, found)
     return _within_limits(corpus, settings) if "train" in splits else corpus

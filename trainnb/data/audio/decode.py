@@ -24,7 +24,17 @@ from numpy.typing import ArrayLike
 
 from ...common.cache import cached, file_key
 from ...common.errors import TrainnbError, require
-from .streams import AudioSource, BadClip, Survey, Waveform, blocks, name_of, refuse_short, survey
+from trainnb.data.audio.streams import (
+    AudioSource,
+    BadClip,
+    Survey,
+    Waveform,
+    blocks,
+    files_in,
+    name_of,
+    refuse_short,
+    survey,
+)
 
 # %% ../../../nbs/data/audio/decode.ipynb #7f22b105
 SAMPLE_RATE = 16_000
@@ -162,7 +172,12 @@ _OTHER_FORMAT = "is not WAV, FLAC, MP3 or OGG audio, which is all that legacy_re
 
 
 def _decode_compressed(file: Any, source: AudioSource, offset: float, seconds: float | None) -> Sound:
-    found = _kept_survey(source) if offset or seconds is not None else survey(source)
+    try:
+        found = _kept_survey(source) if offset or seconds is not None else survey(source)
+    except BadClip:
+        if file is None:
+            raise
+        return Sound(_read(file, source, offset, seconds), file.samplerate, ragged=True)
     end = math.inf if seconds is None else offset + seconds
     if end > found.seconds:
         refuse_short(source, found.seconds, found.stated_seconds)
@@ -179,6 +194,8 @@ def _decode_compressed(file: Any, source: AudioSource, offset: float, seconds: f
 def _decode(file: Any, source: AudioSource, offset: float, seconds: float | None, legacy: bool) -> Sound:
     if not legacy and (file is None or file.format in _COMPRESSED):
         return _decode_compressed(file, source, offset, seconds)
+    if not legacy and not offset and seconds is None and file.format == "FLAC" and len(files_in(source)) > 1:
+        return _decode_compressed(None, source, offset, seconds)
     if file is None:
         raise BadClip(f"{name_of(source)} {_OTHER_FORMAT}")
     samples = _read(file, source, offset, seconds)
@@ -192,7 +209,8 @@ def decode_sound(source: AudioSource, offset: float = 0.0, seconds: float | None
     with nullcontext() if (file := _open(source)) is None else file:
         sound = _decode(file, source, offset, seconds, legacy)
     if not len(sound.samples):
-        raise BadClip(f"{name_of(source)} holds no samples{f' from {offset:g} s on' if offset else ''}", "empty_audio")
+        problem = f"ends before {offset:g} s; is task.segment_unit right?" if offset else "holds no samples"
+        raise BadClip(f"{name_of(source)} {problem}", "empty_audio")
     if not np.isfinite(sound.samples).all():
         raise BadClip(f"{name_of(source)} holds samples that are not numbers")
     return sound

@@ -17,7 +17,8 @@ import numpy as np
 from ...common.errors import require
 from ...common.html import plain
 from .corpus import AudioCorpus
-from .decode import SAMPLE_RATE, Waveform
+from .decode import SAMPLE_RATE
+from .streams import Waveform
 
 # %% ../../../nbs/data/audio/preview.ipynb #16d3cf0d
 def _player(wave: Waveform) -> str:

@@ -19,8 +19,8 @@ import xxhash
 from tqdm import tqdm
 
 from ...common.cache import cached
-from .clips import Clips, decode_row
-from .decode import read_header
+from .clips import HEARD, Clips, decode_row, is_legacy, row_header, row_part
+from .decode import SAMPLE_RATE, Sound, resample
 from .streams import BadClip
 from ..order import Indices
 
@@ -28,21 +28,53 @@ from ..order import Indices
 _BLOCK = 1024
 WATCHED_CLIPS = 20_000
 """At most this many files of a split are checked for changes each time; in a larger one, an even sample."""
-_FOUND = np.dtype([("seconds", np.float64), ("digest", np.uint64)])
 
 
-def _examine(table: pa.Table, verify: bool, row: int) -> tuple[float, int]:
-    """A clip's length and a hash of its samples. Without `verify`, as little is read as gives the length."""
-    if not verify and (stated := table["seconds"][row].as_py()):
-        return stated, 0
-    if not verify and not (table["column"][row].is_valid or table["offset"][row].is_valid):
-        if seconds := read_header(table["path"][row].as_py()).seconds:
-            return seconds, 0
-    samples, rate = decode_row(table, row)
-    # Lossy decoders differ in the last bits between machines, so a file is hashed as it is stored.
+def _level(sound: Sound) -> float:
+    """How loud a clip is in 16 kHz mono, without an offset: in its fourth loudest 25 ms, so that no click counts."""
+    channels, rate = sound.samples.shape[1], sound.rate
+    wave = sound.samples[:, 0] if channels == 1 else np.einsum("ij->i", sound.samples) / channels
+    size = min(len(wave), max(1, rate // 40))
+    frames = wave[: len(wave) // size * size].reshape(-1, size)
+    frames = frames - frames[:, :1]
+    power = np.einsum("ij,ij->i", frames, frames) / size - (np.einsum("ij->i", frames) / size) ** 2
+    loud = power.argsort()[-min(4, len(power) // 4 + 1)]
+    if rate > SAMPLE_RATE and len(wave) > size:  # Resampling is slow, and matters only where the pitch is too high.
+        steps = frames[loud, 1:] - frames[loud, :-1]
+        if steps @ steps > size * power[loud] * (2 * math.sin(math.pi * 7000 / rate)) ** 2:
+            return _level(Sound(resample(wave, rate)[:, None], SAMPLE_RATE))
+    return math.sqrt(max(0.0, power[loud]))
+
+# %% ../../../nbs/data/audio/scan.ipynb #e07e4211
+def _examine(table: pa.Table, verify: bool, row: int) -> tuple[float, int, int, float, int, bool, bool]:
+    """A clip's `HEARD`. Without `verify`, as little is read as gives the length."""
+    part = row_part(table, row)
     stored = table["column"][row].is_valid or table["offset"][row].is_valid
-    content = np.round(np.abs(samples).mean(), 4).tobytes() if stored else Path(table["path"][row].as_py()).read_bytes()
-    return len(samples) / rate, xxhash.xxh3_64_intdigest(content, seed=len(samples)) if verify else 0
+    times = np.rint(np.multiply(part, 1e4)).astype(np.int64).tobytes() if part else b""
+    if not verify and part:
+        return part.seconds, xxhash.xxh3_64_intdigest(times), 0, 0, 0, True, False
+    if not verify and (stated := table["seconds"][row].as_py()):
+        return stated, 0, 0, 0, 0, False, False
+    if not verify and not stored and (header := row_header(table, row)).seconds:
+        return header.seconds, 0, 0, 0, 0, header.beyond_legacy, False
+    samples, rate, beyond_legacy, ragged = sound = decode_row(table, row, part)
+    # Lossy decoders differ in the last bits between machines, so a file is hashed as it is stored.
+    if stored or part:
+        content = np.round(np.abs(samples).mean(), 4).tobytes() + times
+    else:
+        content = Path(table["path"][row].as_py()).read_bytes()
+    digest = xxhash.xxh3_64_intdigest(content, seed=len(samples)) if verify else 0
+    same = xxhash.xxh3_64_intdigest(np.ascontiguousarray(samples).data)
+    seconds = len(samples) / rate
+    return (
+        seconds,
+        digest,
+        same,
+        _level(sound),
+        rate,
+        beyond_legacy or bool(part),
+        ragged or bool(part and part.seconds > seconds + 0.5),
+    )
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
@@ -56,20 +88,21 @@ def _stamp(path: str) -> tuple[int, int] | None:
 def _scan_block(block: pa.Table, verify: bool, stride: int) -> np.ndarray:
     """`_examine` for each row; a bad clip has no length. Decoders release the interpreter's lock, so threads help."""
 
-    def examine(row: int) -> tuple[float, int]:
+    def examine(row: int) -> tuple[float, ...]:
         try:
             return _examine(block, verify, row)
         except BadClip:
-            return math.nan, 0
+            return math.nan, 0, 0, 0, 0, False, False
 
     def build(folder: Path) -> None:
         with ThreadPoolExecutor(min(32, os.cpu_count() or 1)) as pool:
-            np.save(folder / "found.npy", np.array(list(pool.map(examine, range(len(block)))), dtype=_FOUND))
+            np.save(folder / "found.npy", np.array(list(pool.map(examine, range(len(block)))), dtype=HEARD))
 
     paths = block["path"].to_pylist()
-    listed = xxhash.xxh3_128_hexdigest("\0".join(paths).encode() + block["digest"].to_numpy().tobytes())
+    listed = xxhash.xxh3_128_hexdigest(block["source"].to_numpy().tobytes() + block["digest"].to_numpy().tobytes())
+    how = [verify, is_legacy(block), *(block[name].unique().to_pylist() for name in ("column", "unit", "root"))]
     stamps = [_stamp(path) for path in dict.fromkeys(paths[::stride])]
-    key = [1, listed, block["column"][0].as_py(), block["row"][0].as_py(), stamps, verify]
+    key = [2, listed, stamps, how]
     found: np.ndarray = np.load(cached("audio-scan", key, build) / "found.npy")
     return found
 
@@ -87,9 +120,9 @@ class AudioScan:
 def scan(table: pa.Table, rows: Indices, *, verify: bool) -> AudioScan:
     """Examine `rows` of an index."""
     stated = np.asarray(table["seconds"].to_numpy(), dtype=np.float64)
-    found = np.zeros(len(table), dtype=_FOUND)
+    found = np.zeros(len(table), dtype=HEARD)
     found["seconds"] = stated
-    needed = rows if verify else rows[~(stated[rows] > 0)]
+    needed = rows if verify else rows[~(stated[rows] > 0) | table["start"].is_valid().to_numpy()[rows]]
     scan_block = partial(_scan_block, verify=verify, stride=math.ceil(len(table) / WATCHED_CLIPS))
     for block in tqdm(np.unique(needed // _BLOCK).tolist(), "Scanning clips", unit="block", delay=5, disable=None):
         found[block * _BLOCK : (block + 1) * _BLOCK] = scan_block(table.slice(block * _BLOCK, _BLOCK))
@@ -102,4 +135,4 @@ def scan(table: pa.Table, rows: Indices, *, verify: bool) -> AudioScan:
             faults[row] = fault
     gap = np.abs(stated - found["seconds"])
     seconds = np.where(gap <= 0.1, stated, found["seconds"])
-    return AudioScan(Clips(table, rows, seconds, found["digest"].copy()), faults, np.flatnonzero(gap > 0.1))
+    return AudioScan(Clips(table, rows, seconds, found), faults, np.flatnonzero(gap > 0.1))

@@ -24,6 +24,14 @@ class AudioSettings(TaskSettings):
     text_column: str | None = setting(None, "The column with the transcript.")
     id_column: str | None = setting(None, "The column with each row's id. Without one, a clip goes by its path.")
     duration_column: str | None = setting(None, "The column with each clip's length in seconds.")
+    start_column: str | None = setting(None, "The column with where each clip starts in its file.")
+    end_column: str | None = setting(None, "The column with where each clip ends in its file.")
+    segment_unit: Literal["seconds", "milliseconds", "samples", "ignore"] | None = setting(
+        None, "Of the start and end columns. Default: the one that fits the files.", "execution"
+    )
+    clips_root: str | None = setting(
+        None, "The folder where the clips' paths start. Default: the manifest's.", "execution", location="path"
+    )
     min_seconds: float = setting(0.0, "Leave shorter clips out of training.", ge=0)
     max_seconds: float | None = setting(None, "Leave longer clips out of training.", gt=0)
     max_dropped_fraction: float = setting(

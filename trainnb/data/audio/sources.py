@@ -8,9 +8,11 @@ __all__ = ['Reader', 'Sources', 'Lister', 'find_sources']
 # %% ../../../nbs/data/audio/sources.ipynb #39a4e57a
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
@@ -19,16 +21,17 @@ import pyarrow.compute as pc
 from ...common.cache import cached, file_key
 from ...common.errors import TrainnbError
 from .clips import Entry, index
-from .readers import Columns, arrow_entries, librispeech_entries, ljspeech_entries, manifest_entries
+from .kaldi import kaldi_entries, kaldi_files
+from .readers import Listing, arrow_entries, librispeech_entries, ljspeech_entries, manifest_entries
 from ..hub import read_object
 from ..reading import Reading
-from ..tables.folders import choose_files, find_splits, refuse_copies
-from ..tables.reader import TABLE_SUFFIXES
+from ..tables.folders import choose_files, find_splits, is_table, refuse_copies
+from ..tables.reader import TABLE_SUFFIXES, read_table
 from ..tables.sources import is_hub_name, load_splits
 from ..text_files import read_lines
 
 # %% ../../../nbs/data/audio/sources.ipynb #1577ba94
-Reader = Callable[[Iterable[Path], Columns, Reading], Iterator[Entry]]
+Reader = Callable[[Sequence[Path], Listing, Reading], Iterator[Entry]]
 Sources = dict[str, Callable[[], pa.Table]]
 
 
@@ -36,7 +39,7 @@ Sources = dict[str, Callable[[], pa.Table]]
 class Lister:
     """Lists files into cached indexes, and collects what their readers had to guess."""
 
-    columns: Columns
+    listing: Listing
     reading: Reading = field(default_factory=Reading)
 
     def __call__(self, label: str, read: Reader, files: Sequence[Path]) -> pa.Table:
@@ -44,9 +47,10 @@ class Lister:
             stamps = [(str(file.absolute()), file_key(file), (file.parent / "clips").is_dir()) for file in files]
         except OSError as error:
             raise TrainnbError(f"Cannot read {error.filename}: {error.strerror}.", field="data") from None
-        extra = [name.removeprefix("extra:") for name in self.columns if name.startswith("extra:")]
-        key = [label, stamps, repr(self.columns), self.reading.key(files)]
-        return index(key, partial(read, files, self.columns), extra, self.reading)
+        extra = [name.removeprefix("extra:") for name in self.listing.columns if name.startswith("extra:")]
+        root = self.listing.root and file_key(Path(self.listing.root))
+        key = [label, stamps, root, repr(self.listing), self.reading.key(files)]
+        return index(key, partial(read, files, self.listing), extra, self.reading)
 
 # %% ../../../nbs/data/audio/sources.ipynb #de8697f8
 def _arrow(name: str, folder: Path, files: Sequence[Path], lister: Lister) -> pa.Table:
@@ -90,7 +94,7 @@ def _as_arrow(file: Path, lister: Lister) -> Path | None:
 
     try:
         with pyarrow.parquet.ParquetFile(file) as source:
-            audio = lister.columns["audio"].among(source.schema_arrow.names)
+            audio = lister.listing.columns["audio"].among(source.schema_arrow.names)
             held = audio and pa.types.is_nested(source.schema_arrow.types[audio[0]])
             return cached("audio-parquet", file_key(file), build) / "data.arrow" if held else None
     except (pa.ArrowException, OSError):
@@ -141,6 +145,38 @@ def _librispeech(path: Path, lister: Lister) -> Sources:
     }
 
 
+def _is_manifest(file: Path, lister: Lister) -> bool:
+    with suppress(TrainnbError):
+        return (
+            is_table(file) and file.is_file() and any(read_table(file, lister.listing.columns, lister.reading.fresh()))
+        )
+    return False
+
+
+def _kaldi(path: Path, lister: Lister) -> Sources:
+    """A lone folder, or one for each split. A manifest among them wins, unless `data` is the `wav.scp` itself."""
+    if path.name == "wav.scp" or kaldi_files(path):
+        folders = {"train": path if path.is_dir() else path.parent}
+    else:
+        folders = {file.parent.name: file.parent for file in sorted(path.glob("[!.]*/wav.scp"))}
+    if not folders or not path.exists():
+        return {}
+    beside = chain(path.glob("[!.]*"), path.glob("[!.]*/[!.]*"))
+    if manifest := next((file for file in beside if _is_manifest(file, lister)), None):
+        folder = next(iter(folders.values()))
+        lister.reading.warn(
+            f"{len(folders)} Kaldi folder(s) are ignored, such as {folder}, since {manifest.name} is read. To read "
+            f"them instead, move it away, or set data to {folder / 'wav.scp'}."
+        )
+        return {}
+    for name in ("text", "segments"):
+        for file in path.glob(f"[!.]*/{name}"):
+            if file.is_file() and file.parent not in folders.values() and path not in folders.values():
+                lister.reading.warn(f"{file.parent} is ignored: it has the file {name}, but no wav.scp. Add one.")
+    choose_files([file for folder in folders.values() for file in kaldi_files(folder)], lister.reading)
+    return {name: partial(lister, "kaldi", kaldi_entries, kaldi_files(folder)) for name, folder in folders.items()}
+
+
 def _is_ljspeech(file: Path, reading: Reading) -> bool:
     if not (file.name == "metadata.csv" and file.is_file() and (file.parent / "wavs").is_dir()):
         return False
@@ -165,4 +201,4 @@ def find_sources(data: str, lister: Lister, named: Sequence[str] = ()) -> Source
             return subsets
         if len(inside) == 1 and inside[0].is_dir() and not inside[0].is_symlink():
             return find_sources(str(inside[0]), lister, named)
-    return _manifests(path, lister, named)
+    return _kaldi(path, lister) or _manifests(path, lister, named)

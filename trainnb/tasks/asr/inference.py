@@ -15,7 +15,8 @@ from pydantic import ValidationError
 
 from ...common.errors import TrainnbError
 from ...common.validation import explain
-from ...data.audio.decode import SAMPLE_RATE, Waveform, as_waveform
+from ...data.audio.decode import SAMPLE_RATE, as_waveform
+from ...data.audio.streams import Waveform
 from ...data.hub import read_object
 from ...models.cpu_ops import use_cpu_kernels
 from ...models.speech_layers import FramePacking

@@ -6,7 +6,7 @@
 __all__ = ['architecture_of', 'ctc_target', 'frames_needed', 'Prepared', 'prepare', 'inspect', 'preview']
 
 # %% ../../../nbs/tasks/asr/prepare.ipynb #997402a0
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -18,11 +18,13 @@ import xxhash
 from ...common.cache import cached
 from ...common.errors import Finding, TrainnbError
 from ...config.job import Job
+from ...data.audio.audit import audit
+from ...data.audio.clips import Clips
 from ...data.audio.corpus import AudioCorpus, load_corpus, name_rows
 from ...data.audio.decode import SAMPLE_RATE
 from ...data.audio.preview import preview_clips
 from ...data.audio.transcripts import normalise
-from ...data.hub import model_config, model_folder, pretrained_folder
+from ...data.hub import inherited_config, model_config, model_folder, pretrained_folder
 from ...data.summary import DataSummary
 from ...rundir.files import run_of
 from .data.architecture import Architecture, feature_frames, read_architecture, subsampled
@@ -70,6 +72,17 @@ def _vocabulary(job: Job, corpus: AudioCorpus) -> Vocabulary:
     key = [1, clips.fingerprint, settings.normalisation, size]
     return read_vocabulary(cached("asr-tokenizer", key, lambda folder: train_vocabulary(texts, size).save(folder)))
 
+
+def _refuse_other_size(job: Job, vocabulary: Vocabulary) -> None:
+    stored = inherited_config(job) or (model_config(job) if _inherited_tokenizer(job) and job.model else None) or {}
+    if (size := stored.get("vocab_size", len(vocabulary))) != len(vocabulary):
+        raise TrainnbError(
+            f"The tokenizer has {len(vocabulary):,} tokens, but the weights that the job starts from have vocab_size="
+            f"{size}. Use the tokenizer that they were trained with, or train new weights for this one: unset model "
+            "and init_from, and set task.tokenizer.",
+            field="task.tokenizer",
+        )
+
 # %% ../../../nbs/tasks/asr/prepare.ipynb #cf6648b8
 def ctc_target(target: Sequence[int], vocabulary: Vocabulary, settings: Settings) -> list[int]:
     """The part of a target that CTC aligns."""
@@ -80,11 +93,11 @@ def frames_needed(target: Sequence[int]) -> int:
     return len(target) + sum(left == right for left, right in pairwise(target))
 
 # %% ../../../nbs/tasks/asr/prepare.ipynb #babd5632
-def _check_targets(corpus: AudioCorpus, vocabulary: Vocabulary, settings: Settings) -> AudioCorpus:
-    clips = corpus.splits["train"]
+def _measure_targets(clips: Clips, vocabulary: Vocabulary, settings: Settings) -> np.ndarray:
+    """Three arrays: each row's tokens, those of them that are unknown, and the frames that CTC has to spare."""
 
-    def measure(text: str, seconds: float) -> tuple[int, int, int]:
-        target = vocabulary.encode(normalise(text, settings.normalisation))
+    def measure(text: str | None, seconds: float) -> tuple[int, int, int]:
+        target = vocabulary.encode(normalise(text or "", settings.normalisation))
         frames = subsampled(feature_frames(round(seconds * SAMPLE_RATE / max(settings.speeds))))
         return (
             len(target) - 1,
@@ -98,19 +111,33 @@ def _check_targets(corpus: AudioCorpus, vocabulary: Vocabulary, settings: Settin
 
     digest = xxhash.xxh3_128_hexdigest(vocabulary.tokenizer.to_str().encode())
     key = [1, clips.fingerprint, digest, settings.normalisation, max(settings.speeds), settings.mask_unknowns]
-    tokens, unknowns, spare_frames = np.load(cached("asr-targets", key, build) / "targets.npy").T
+    return np.asarray(np.load(cached("asr-targets", key, build) / "targets.npy").T)
+
+
+def _unknown_tokens(name: str, clips: Clips, targets: np.ndarray, settings: Settings) -> Iterator[Finding]:
+    """A warning above one token in a hundred, and below that a note."""
+    tokens, unknowns, _ = targets
+    if len(rows := np.flatnonzero(unknowns)):
+        share = unknowns.sum() / tokens.sum()
+        texts = {row: repr((clips.text(row) or "")[:40]) for row in rows[:3].tolist()}
+        message = (
+            f"{share:.{0 if share > 0.01 else 2}%} of the {'training' if name == 'train' else name} tokens are unknown "
+            f"to the tokenizer, in {len(rows):,} row(s): {name_rows(clips, rows, texts)}. Check that "
+            f"task.normalisation={settings.normalisation} gives its case, or set task.tokenizer to one for this text."
+        )
+        yield Finding("warning" if share > 0.01 else "note", "task.tokenizer", message)
+
+
+def _check_targets(corpus: AudioCorpus, vocabulary: Vocabulary, settings: Settings) -> AudioCorpus:
+    clips = corpus.splits["train"]
+    tokens, _, spare_frames = targets = _measure_targets(clips, vocabulary, settings)
     if settings.ctc_weight and len(tight := np.flatnonzero(spare_frames < 0)):
         message = (
             f"{len(tight):,} training clip(s) are too short for CTC to align their transcript at speed "
             f"{max(settings.speeds):g}, and then train only the decoder: {name_rows(clips, tight)}."
         )
         corpus = corpus.noting(Finding("warning", "data", message))
-    if unknowns.sum() > 0.01 * tokens.sum():
-        message = (
-            f"{unknowns.sum() / tokens.sum():.0%} of the training tokens are unknown to the tokenizer. Check that "
-            f"task.normalisation={settings.normalisation} gives its case: {name_rows(clips, np.flatnonzero(unknowns))}."
-        )
-        corpus = corpus.noting(Finding("warning", "task.tokenizer", message))
+    corpus = corpus.noting(*_unknown_tokens("train", clips, targets, settings))
     return corpus.drop({"empty_transcript": np.flatnonzero(tokens == 0)})
 
 # %% ../../../nbs/tasks/asr/prepare.ipynb #c28bfe7e
@@ -129,7 +156,7 @@ def prepare(job: Job) -> Prepared:
         message = "fixed_shapes is not supported by the E-Branchformer, whose tensors follow each clip's length."
         raise TrainnbError(message, field="fixed_shapes")
     settings, architecture, corpus = job.settings(Settings), architecture_of(job), load_corpus(job)
-    vocabulary = _vocabulary(job, corpus)
+    _refuse_other_size(job, vocabulary := _vocabulary(job, corpus))
     if inherited := _inherited_tokenizer(job):
         corpus = corpus.noting(Finding("note", "task.tokenizer", f"The tokenizer comes with the weights: {inherited}."))
     elif start := job.init_from or job.branch_from:
@@ -148,9 +175,17 @@ def prepare(job: Job) -> Prepared:
     return Prepared(corpus, vocabulary, architecture)
 
 
+def _unknown_references(prepared: Prepared, settings: Settings) -> Iterator[Finding]:
+    for name, clips in prepared.corpus.splits.items():
+        if name != "train":
+            yield from _unknown_tokens(name, clips, _measure_targets(clips, prepared.vocabulary, settings), settings)
+
+
 def inspect(job: Job) -> DataSummary:
     """The job's splits, and what is wrong with them."""
-    return prepare(job).corpus.summary()
+    prepared = prepare(job)
+    unknown = _unknown_references(prepared, job.settings(Settings))
+    return audit(prepared.corpus).noting(*unknown).summary()
 
 
 def preview(job: Job) -> Any:

@@ -7,6 +7,7 @@ __all__ = ['Transcripts', 'Prepared', 'inspect', 'prepare', 'preview']
 
 # %% ../../../nbs/tasks/whisper/prepare.ipynb #39a4e57a
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -18,8 +19,9 @@ from numpy.typing import NDArray
 from ...common.cache import cached
 from ...common.errors import Finding, TrainnbError
 from ...config.job import Job
+from ...data.audio.audit import audit
 from ...data.audio.clips import Clips
-from ...data.audio.corpus import AudioCorpus, load_corpus
+from ...data.audio.corpus import AudioCorpus, load_corpus, name_rows
 from ...data.audio.decode import SAMPLE_RATE
 from ...data.audio.preview import preview_clips
 from ...data.hub import HubUnreachable, inherited_config, is_pretrained, model_folder, pretrained_folder
@@ -162,14 +164,33 @@ def _read(job: Job) -> Prepared:
     return Prepared(corpus.noting(*findings), pretrained, prompts, transcripts, floor)
 
 
+def _unknown_text(prepared: Prepared) -> Iterator[Finding]:
+    """OpenAI's tokenizers spell any text. One that lacks some bytes has no unknown token, and leaves them out."""
+    vocabulary = prepared.pretrained.vocabulary
+    for name, whole in prepared.corpus.splits.items():
+        clips = whole.take(np.arange(0, len(whole), 1 + len(whole) // 500))
+        texts = [text or "" for text in clips.texts]
+        sizes = np.array([len("".join(text.split()).encode()) for text in texts])
+        spelled = (vocabulary.decode(tokens).replace("\ufffd", "") for tokens in vocabulary.encode(texts))
+        lost = (sizes - [len("".join(text.split()).encode()) for text in spelled]).clip(min=0)
+        if lost.sum() > 0.01 * sizes.sum():
+            message = (
+                f"{lost.sum() / sizes.sum():.0%} of the text of the {name} split is unknown to the tokenizer, in "
+                f"{np.count_nonzero(lost):,} of {len(clips):,} rows tried: {name_rows(clips, np.flatnonzero(lost))}. "
+                "Use a model and task.tokenizer that know this script."
+            )
+            yield Finding("warning", "task.tokenizer", message)
+
+
 def inspect(job: Job) -> DataSummary:
     """Check the data against the model. Without a network, as much as can be checked without the model."""
     try:
-        return _read(job).corpus.summary()
+        prepared = _read(job)
+        return audit(prepared.corpus).noting(*_unknown_text(prepared)).summary()
     except HubUnreachable as error:
         corpus = _within_window(load_corpus(job, extra=prompt_columns(job.settings(Settings))), 30)
         message = f"The lengths of transcripts and the rows' languages are not checked: {error}"
-        return corpus.noting(Finding("warning", error.field, message)).summary()
+        return audit(corpus).noting(Finding("warning", error.field, message)).summary()
 
 
 def prepare(job: Job) -> Prepared:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ....data.audio.decode import SAMPLE_RATE, Waveform
+from ....data.audio.decode import SAMPLE_RATE
+from ....data.audio.streams import Waveform
 from ..data.architecture import MEL_BINS, MIN_FRAMES, FeatureNorm
 
 # %% ../../../../nbs/tasks/asr/model/fbank.ipynb #7c1152c4

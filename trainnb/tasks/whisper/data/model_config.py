@@ -112,7 +112,14 @@ def read_pretrained(config: dict[str, Any], folder: Path, tokenizer: Path) -> Pr
     vocabulary = _vocabulary(tokenizer, bool(multilingual), key)
     found = vocabulary.special["notimestamps"]
     expected = size - 1502 if size in _OPENAI else generation.get("no_timestamps_token_id", found)
-    if found != expected or len(vocabulary.tokenizer) > size:
+    if found == expected and (tokens := len(vocabulary.tokenizer)) > size:
+        raise TrainnbError(
+            f"The tokenizer in {tokenizer} has {tokens:,} tokens, more than the model's vocab_size={size}. If tokens "
+            f"were added, grow the embedding table: model.resize_token_embeddings({tokens}), then "
+            f"model.save_pretrained(FOLDER). Otherwise set task.tokenizer to {_OPENAI.get(size, 'its own')}.",
+            field="task.tokenizer",
+        )
+    if found != expected:
         raise TrainnbError(
             f"The tokenizer in {tokenizer} is another model's: it has {len(vocabulary.tokenizer)} tokens, and "
             f"the model has vocab_size={size}. Set task.tokenizer to {_OPENAI.get(size, 'its own')}.",

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ....data.audio.decode import Waveform
+from ....data.audio.streams import Waveform
 from .features import Window, log_mel, pieces
 from .forward import Cache
 

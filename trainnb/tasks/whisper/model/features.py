@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from transformers import WhisperFeatureExtractor
 
-from ....data.audio.decode import SAMPLE_RATE, Waveform
+from ....data.audio.decode import SAMPLE_RATE
+from ....data.audio.streams import Waveform
 
 # %% ../../../../nbs/tasks/whisper/model/features.ipynb #75f0b155
 _HOP, _FFT = 160, 400
