@@ -150,6 +150,11 @@ def test_clean_corpora_get_no_warning(check, shared, corpus, tmp_path_factory):
             with tarfile.open(data / "recordings.tar.gz") as archive:
                 archive.extractall(root, filter="data")
         overrides = {"task.clips_root": str(root)}
-    # Clips over a model's limit of seconds are dropped with a warning, which is no fault of the data.
-    assert not [message for message in check(data, overrides) if not message.startswith("Training rows dropped, ")]
-    assert not check(data, overrides, max_steps=0)
+    assert not check(data, overrides) and not check(data, overrides, max_steps=0)
+
+
+def test_many_clips_outside_the_limits_are_a_warning_and_a_few_a_note(check, tmp_path, rows):
+    for count in (1, 2, 3):
+        soundfile.write(tmp_path / f"{count}.wav", melody([300 * count], 1), 16_000)
+        (said,) = check(listed(tmp_path, rows), {"task.max_seconds": 0.6}, ["warning" if count > 2 else "note"])
+        assert f"{count} for too long: list.csv, line 3" in said

@@ -183,9 +183,9 @@ def decode_row(table: pa.Table, row: int, part: Span | None) -> Sound:
         start, frames = (round(time * content.rate) for time in part) if part else (0, len(content.samples))
         return content._replace(samples=content.samples[start:][:frames])
     offset = table["offset"][row].as_py()
-    times = part or ((0.0, None) if offset is None else (offset, table["seconds"][row].as_py()))
+    offset, seconds = part or ((0.0, None) if offset is None else (offset, table["seconds"][row].as_py()))
     try:
-        return decode_sound(content, *times, legacy=is_legacy(table))
+        return decode_sound(content, offset, seconds, is_legacy(table))
     except CutShort as fault:
         raise CutShort(f"{fault}; legacy_reading=true takes what is there") from None
 

@@ -86,7 +86,11 @@ class AudioCorpus:
         if not keep.any():
             raise TrainnbError(f"No row of the {split} split is left. Dropped: {' '.join(messages)}", field="data")
         splits = {**self.splits, split: clips.take(np.flatnonzero(keep))}
-        findings = (Finding("warning", "data", f"Training rows dropped, {message}") for message in messages)
+        # Any real corpus has a few clips outside the limits of length.
+        usual = {*reasons} <= {"too_short", "too_long"} and (~keep).mean() <= 0.1
+        findings = (
+            Finding("note" if usual else "warning", "data", f"Training rows dropped, {text}") for text in messages
+        )
         return replace(self, splits=splits, dropped=dropped, faulty=unusable).noting(*findings)
 
     def summary(self) -> DataSummary:
