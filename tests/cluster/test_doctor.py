@@ -60,6 +60,8 @@ def test_a_laptop_without_slurm_or_compiler_is_healthy(tmp_path):
     lines = {line.split()[1]: line for line in done.stdout.splitlines() if line[0] != " "}
     assert lines["slurm"].startswith("ok") and "not on PATH" in lines["slurm"]
     assert lines["all-reduce"].startswith("ok") and "2 workers" in lines["all-reduce"]
+    assert "; bus bandwidth " in lines["all-reduce"] and lines["all-reduce"].endswith(" GB/s")
+    assert "Attention kernel: FlashAttention" in done.stdout
     assert lines["deepspeed"].startswith("warning") and "cannot build" in lines["deepspeed"]
     assert done.stdout.endswith("Ready to train.\n")
     assert list(tmp_path.glob("trainnb-doctor-*")) == []

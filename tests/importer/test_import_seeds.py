@@ -39,7 +39,7 @@ def faults(imported):
 
 def assert_differs_only_by(job, preset, reasons):
     """`reasons` maps each reason to the fields that it explains. Every difference needs one, and none is left over."""
-    different = set()
+    different, reasons = set(), {"Every preset is set up for speed on a GPU": "tf32 loader_workers", **reasons}
     for ours, theirs in zip(phases(job), phases(load_preset(preset)), strict=True):
         different |= {
             path for (path, _, one), (_, _, other) in zip(walk(ours), walk(theirs), strict=True) if one != other
@@ -110,7 +110,7 @@ def test_speech_recognition_on_four_nodes(original):
         "The script has its own data, splits and folder": "data run_dir splits.test task.duration_column",
         "The preset trains a tokenizer of its own": "task.tokenizer task.vocab_size",
         "The preset may have to carve a validation split": "splits.validation_fraction",
-        "The preset fixes the loader workers that exceed the cores": "loader_workers",
+        "The preset takes the micro-batch that fits": "micro_batch_size",
         "The preset needs no account with a tracker": "tracking.wandb",
     }
     assert_differs_only_by(

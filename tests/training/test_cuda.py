@@ -13,7 +13,9 @@ pytestmark = [pytest.mark.cold, pytest.mark.skipif(not torch.cuda.is_available()
 def test_cuda_follows_the_cpu(zero_stage, fast_path, tiny_job, tmp_path):
     """The stock forward pass reads buffers, which have to be on the device too."""
     reference = trainnb.train(tiny_job(tmp_path / "cpu"))
-    run = trainnb.train(tiny_job(tmp_path / "cuda", {"fast_path": fast_path}, device="auto", zero_stage=zero_stage))
+    run = trainnb.train(
+        tiny_job(tmp_path / "cuda", {"fast_path": fast_path, "tf32": False}, device="auto", zero_stage=zero_stage)
+    )
     assert run.summary["device"] == "cuda"
     assert losses(run) == pytest.approx(losses(reference), abs=1e-3)
 

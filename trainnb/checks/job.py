@@ -100,7 +100,7 @@ def check_machine(job: Job, *, accelerator: bool) -> Iterator[Finding]:
 def check_loaders(job: Job, layout: Layout, site: Profile) -> Finding | None:
     """Loader processes against the cores of a site's node, or without a site against this machine's."""
     cores = site.cpus_per_node if job.cluster else os.cpu_count()
-    return loaders_within_cores(job.loader_workers, layout.processes, cores) if cores else None
+    return loaders_within_cores(job.loaders, layout.processes, cores) if cores else None
 
 # %% ../../nbs/checks/job.ipynb #1aac9d77
 def check_selection(job: Job, plan: Plan) -> Iterator[Finding]:

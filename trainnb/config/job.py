@@ -8,7 +8,7 @@ __all__ = ['Interval', 'Job']
 # %% ../../nbs/config/job.ipynb #961a2217
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, PositiveInt, SerializeAsAny, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, SerializeAsAny, field_validator, model_validator
 from pydantic_core import to_jsonable_python
 
 from ..common.errors import suggest
@@ -46,7 +46,9 @@ class Job(Section):
     legacy_reading: bool = setting(
         False, "Read `data` as trainnb 0.1 did, mistakes included, to go on with a run that it began.", "execution"
     )
-    model: str | None = setting(None, "A model's folder or hub name.", location="path_or_name")
+    model: str | None = setting(
+        None, "A model's folder or hub name. `name@revision` pins a commit, tag or branch.", location="path_or_name"
+    )
     architecture: dict[str, Any] | None = setting(
         None,
         "The model's configuration. Without `model` it is built with random weights; "
@@ -87,7 +89,10 @@ class Job(Section):
     reduce_precision: Literal["fp32", "bf16", "fp16"] | None = setting(
         None, "Send gradients between workers in this precision. Default: the engine's own.", "execution"
     )
-    loader_workers: int = setting(0, "Processes that prepare batches for each worker.", "execution", ge=0)
+    tf32: bool = setting(False, "On a GPU, let fp32 matmuls use tensor cores, with 10 bits of mantissa.", "execution")
+    loader_workers: NonNegativeInt | Literal["auto"] = setting(
+        0, "Processes that prepare batches for each worker; `auto` starts some on an accelerator only.", "execution"
+    )
     hang_timeout_minutes: float = setting(30.0, "End a run that makes no progress for this long.", "execution", gt=0)
 
     log_every: int = setting(1, "Updates between lines of `metrics.jsonl`.", "execution", ge=1)
@@ -158,6 +163,11 @@ class Job(Section):
         if monitor is None and self.checkpoints.patience is not None:
             raise ValueError("checkpoints.patience needs a score to watch: set checkpoints.monitor")
         return self
+
+    @property
+    def loaders(self) -> int:
+        """`loader_workers` as a number. `auto` is none until a worker has seen its device and settled it."""
+        return 0 if self.loader_workers == "auto" else self.loader_workers
 
     def _repr_html_(self) -> str:
         from trainnb.common.html import facts_html

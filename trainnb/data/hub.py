@@ -21,6 +21,9 @@ from ..config.job import Job
 from ..rundir.files import run_of
 
 # %% ../../nbs/data/hub.ipynb #dd9eb961
+_WEIGHT_FORMATS = ("model.safetensors", "pytorch_model.bin")
+
+
 def read_object(path: Path) -> dict[str, Any]:
     """The JSON object in one of a model's files."""
     return read_json_object(path, field="model")
@@ -28,7 +31,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that hold a folder's weights, safetensors for choice. Shards are listed whether or not they exist."""
-    for name in ("model.safetensors", "pytorch_model.bin"):
+    for name in _WEIGHT_FORMATS:
         if (folder / name).is_file():
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
@@ -50,7 +53,6 @@ class HubUnreachable(TrainnbError):
 _OFFLINE = "Check the name, run `trainnb prepare` where there is a network, or give a folder."
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
 _SMALL_FILES = ("*config.json", "*token*.json", "normalizer.json", "merges.txt", "bpe.codes", *_VOCABULARIES)
-_WEIGHT_FORMATS = ("model*.safetensors*", "pytorch_model*.bin*")
 
 
 class _TerminalBar(tqdm):  # type: ignore[misc]
@@ -63,16 +65,21 @@ class _TerminalBar(tqdm):  # type: ignore[misc]
 def _cached(name: str, file: str = "config.json") -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    found = try_to_load_from_cache(name, file)
+    repository, _, revision = name.partition("@")
+    found = try_to_load_from_cache(repository, file, revision=revision or None)
     return Path(found).parent if isinstance(found, str) else None
 
 
 def _download(name: str, *patterns: str, field: str = "model") -> Path:
     from huggingface_hub import errors, snapshot_download
 
+    repository, _, revision = name.partition("@")
+    options: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": ["*/*"], "tqdm_class": _TerminalBar}
     try:
-        wanted = list(patterns)
-        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"], tqdm_class=_TerminalBar))
+        return Path(snapshot_download(repository, revision=revision or None, **options))
+    except errors.RevisionNotFoundError:
+        message = f"{field}={name!r}: {repository} has no commit, tag or branch {revision or 'main'!r} on the hub."
+        raise TrainnbError(message, field=field) from None
     except errors.RepositoryNotFoundError:
         raise TrainnbError(
             f"{field}={name!r} is not a folder here, and the hub has no such model that you may read. "
@@ -93,9 +100,11 @@ def _from_hub(name: str, *, weights: bool, field: str = "model") -> Path:
         folder = _download(name, *_SMALL_FILES, field=field)
     if weights and _absent_weights(folder):
         print(f"Fetching the weights of {name} from the hub.", file=sys.stderr, flush=True)
-    for pattern in _WEIGHT_FORMATS:
+    for file in _WEIGHT_FORMATS:
         if weights and _absent_weights(folder):
-            folder = _download(name, pattern, *_SMALL_FILES)
+            folder = _download(name, file, f"{file}.index.json", *_SMALL_FILES)
+        if weights and _absent_weights(folder) and (shards := weight_files(folder)):
+            folder = _download(name, *(shard.name for shard in shards), *_SMALL_FILES)
     if weights and (absent := _absent_weights(folder)):  # Offline, the client answers with whatever it has cached.
         raise TrainnbError(
             f"model={name!r}: {absent} is not in the cache, and the hub lacks it or is out of reach. {_OFFLINE}",
@@ -107,7 +116,9 @@ def _from_hub(name: str, *, weights: bool, field: str = "model") -> Path:
 def _is_local(name: str, field: str = "model") -> bool:
     if os.path.exists(name):
         return True
-    if name.endswith(".json") or not re.fullmatch(r"(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", name, re.ASCII):
+    if name.endswith(".json") or not re.fullmatch(
+        r"(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?(@\w[\w-]*([./]\w[\w-]*)*)?", name, re.ASCII
+    ):
         raise TrainnbError(f"{field}={name!r}: there is no such folder or file.", field=field)
     return False
 

@@ -50,7 +50,7 @@ def evaluate(phase: Phase, split: str, engine: Engine, dist: DistContext, betwee
     mine: dict[int, Record] = {}
     engine.module.eval()
     with torch.no_grad():
-        for item in prefetch(_Share(examples, parts), range(len(parts)), phase.job.loader_workers):
+        for item in prefetch(_Share(examples, parts), range(len(parts)), phase.job.loaders):
             between()
             records = engine.forward(task.predict, item.batch.inputs, any_unfinished)
             mine.update(zip(item.rows.tolist(), records[: len(item.rows)], strict=True))

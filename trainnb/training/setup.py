@@ -28,7 +28,7 @@ from .metrics.logger import MetricsLogger
 from .metrics.timing import Timer
 from .results import finish
 from .runtime.cpu import tune_cpu
-from .runtime.devices import Device, select_device
+from .runtime.devices import Device, select_device, settle
 from .runtime.distributed import DistContext, init_distributed
 from .runtime.watchdog import Watchdog
 from .state import TrainState
@@ -78,7 +78,7 @@ def run_training(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, lo
         raise TrainnbError(
             "precision=fp16 needs an accelerator, and this machine has none. Use bf16.", field="precision"
         )
-    job = job.model_copy(update={"fixed_shapes": device.fixed_shapes if job.fixed_shapes is None else job.fixed_shapes})
+    job = settle(job, device)
     # The watchdog, which shows stacks, is to notice a hang before the collectives do.
     dist = init_distributed(rank, workers, device.backend, timedelta(minutes=job.hang_timeout_minutes + 10))
     if workers != attempt["workers"]:

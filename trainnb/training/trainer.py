@@ -113,7 +113,7 @@ class Trainer:
 
     def _train_phase(self, phase: Phase) -> None:
         steps = range(self.state.step + 1, phase.end + 1)
-        updates = prefetch(StepDataset(phase, self.dist), steps, phase.job.loader_workers)
+        updates = prefetch(StepDataset(phase, self.dist), steps, phase.job.loaders)
         clock = time.perf_counter()
         for step in steps:
             with self.timer.part("data"):

@@ -120,7 +120,7 @@ class JobState:
 
     @property
     def waiting(self) -> bool:
-        return self.state.startswith(("PENDING", "REQUEUE", "RESV_DEL_HOLD", "SPECIAL_EXIT"))
+        return self.state.startswith(("PENDING", "EXPEDITING", "REQUEUE", "RESV_DEL_HOLD", "SPECIAL_EXIT"))
 
 
 def job_state(job_id: str) -> JobState:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ...config.job import Job
 from ...models.weights import meta_parameters
 from ...tasks.base import Task
+from ..metrics.attention import AttentionKernels
 from ..runtime.devices import Device
 
 # %% ../../../nbs/training/engines/base.ipynb #235b3af8
@@ -43,6 +44,7 @@ class Engine(ABC):
     module: nn.Module
     scaler: torch.amp.GradScaler | None = None
     zero_stage: int | None = None
+    _named_attention = False
 
     def __init__(self, task: Task, job: Job, device: Device) -> None:
         self.job, self.device = job, device
@@ -59,8 +61,15 @@ class Engine(ABC):
         return nullcontext()
 
     def forward(self, method: Callable[..., Any], inputs: dict[str, Any], *arguments: Any) -> Any:
-        """`method(model, inputs, *arguments)`, with the inputs on the device."""
-        return self.module(method, self.device.put(inputs), *arguments)
+        """`method(model, inputs, *arguments)`, with the inputs on the device. The first in training logs its kernel."""
+        inputs = self.device.put(inputs)
+        if self._named_attention or not self.model.training:
+            return self.module(method, inputs, *arguments)
+        self._named_attention = True
+        with AttentionKernels() as kernels:
+            outputs = self.module(method, inputs, *arguments)
+        print(f"Attention kernel: {kernels}")
+        return outputs
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:

@@ -24,10 +24,11 @@ nodes: 4
 processes: 8
 precision: bf16
 global_batch_size: 2048
-micro_batch_size: 64
+micro_batch_size: auto
 eval_batch_size: 8
-loader_workers: 14
 epochs: 400
+tf32: true
+loader_workers: auto
 learning_rate: 1e-3
 optimizer: {weight_decay: 1e-6, max_grad_norm: 0.5}
 schedule: {decay: linear, warmup_steps: 40000}

@@ -20,6 +20,8 @@ architecture:
 sample: true
 global_batch_size: 32
 epochs: 15
+tf32: true
+loader_workers: auto
 learning_rate: 1.5e-3
 schedule: {decay: linear, warmup_fraction: 0.1}
 checkpoints: {monitor: wer}

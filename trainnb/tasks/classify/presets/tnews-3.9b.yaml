@@ -18,6 +18,8 @@ global_batch_size: 64
 micro_batch_size: 16
 eval_batch_size: 56
 epochs: 7
+tf32: true
+loader_workers: auto
 learning_rate: 1e-5
 optimizer: {betas: [0.9, 0.95], epsilon: 1e-8, weight_decay: 0.01, decay_all: true, max_grad_norm: 1.0}
 schedule: {decay: none, warmup_steps: 400, start_rate: 5e-8}

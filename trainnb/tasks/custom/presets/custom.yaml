@@ -2,5 +2,7 @@
 task: {kind: custom}
 architecture: {}
 sample: true
+tf32: true
+loader_workers: auto
 learning_rate: 1e-3
 epochs: 1

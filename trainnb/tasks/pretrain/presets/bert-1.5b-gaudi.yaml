@@ -19,6 +19,8 @@ precision: bf16
 zero_stage: 1
 global_batch_size: 12288
 micro_batch_size: 8
+tf32: true
+loader_workers: auto
 learning_rate: 1.5e-3
 max_steps: 155000
 seed: 12439

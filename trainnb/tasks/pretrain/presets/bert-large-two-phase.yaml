@@ -17,6 +17,8 @@ precision: fp16
 reduce_precision: fp16
 global_batch_size: 65536
 micro_batch_size: 16
+tf32: true
+loader_workers: auto
 learning_rate: 6.0e-3
 max_steps: 7038
 seed: 42

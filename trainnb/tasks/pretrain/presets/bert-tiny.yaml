@@ -13,6 +13,8 @@ architecture:
   max_position_embeddings: 512
   attention_probs_dropout_prob: 0.0
 global_batch_size: 64
+tf32: true
+loader_workers: auto
 learning_rate: 1.0e-2
 max_steps: 1000
 eval_every: 250

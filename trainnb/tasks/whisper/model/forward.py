@@ -136,7 +136,7 @@ class Whisper(nn.Module):
         states = states + encoder.embed_positions(torch.arange(states.shape[1], device=states.device))
         states = dropout(clips.pack(states).contiguous(), encoder.dropout, self.training)
         for layer in encoder.layers:
-            states = self._run(_encoder_layer, layer, states, clips, not self.checkpointing)
+            states = self._run(_encoder_layer, layer, states, clips, states.is_cpu and not self.checkpointing)
         return encoder.layer_norm(states), clips
 
     def forward(

@@ -24,13 +24,14 @@ processes: 8
 global_batch_size: 64
 micro_batch_size: 8
 eval_batch_size: 8
-loader_workers: 4
 precision: bf16
 zero_stage: 1
 deepspeed:
   extra:
     zero_optimization:
       overlap_comm: true
+tf32: true
+loader_workers: auto
 learning_rate: 1.0e-5
 max_steps: 300
 seed: 1234
