@@ -11,6 +11,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from .encodings import unicode_encoding
 from .errors import TrainnbError
 
 # %% ../../nbs/common/json_files.ipynb #67c3652b
@@ -70,7 +71,7 @@ def read_json_object(path: Path, *, edited: bool = False, field: str | None = No
             content = file.read((1 << 20) + 1 if edited else -1)
         if edited and len(content) > 1 << 20:
             raise TrainnbError(f"{path} is larger than 1 MiB, too large to be settings.")
-        return parse_object(content.decode(json.detect_encoding(content)), str(path), edited=edited)
+        return parse_object(content.decode(unicode_encoding(content)), str(path), edited=edited)
     except OSError as error:
         raise TrainnbError(f"Cannot read {path}: {error.strerror}.", field=field) from None
     except UnicodeDecodeError:

@@ -21,6 +21,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from ...common.encodings import marked_encoding
 from ...common.errors import TrainnbError
 
 # %% ../../../nbs/analysis/logs/scan.ipynb #4f3577ab
@@ -102,15 +103,15 @@ def _contents(path: Path, notes: list[str]) -> Iterator[bytes]:
 def _as_utf8(contents: Iterator[bytes], path: Path) -> Iterator[bytes]:
     """The same without a byte-order mark, or an error if it is not text."""
     head = next(contents, b"")
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        decode = codecs.getincrementaldecoder("utf-16")("replace").decode
+    if encoding := marked_encoding(head):
+        decode = codecs.getincrementaldecoder(encoding)("replace").decode
         head, contents = decode(head).encode(), (decode(data).encode() for data in contents)
     # Runs of zeros alone do not count: a network file system leaves them in a log that several nodes write.
     sample = head.replace(b"\0", b"")[:LONGEST_LINE]
     controls = len(sample) - len(sample.translate(None, bytes([*range(1, 7), *range(14, 27), *range(28, 32)])))
     if head and (not sample or controls > 0.03 * len(sample)):
         raise TrainnbError(f"{path} is a binary file (it begins with {head[:12]!r}), not a training log.")
-    yield head.removeprefix(codecs.BOM_UTF8)
+    yield head
     yield from contents
 
 

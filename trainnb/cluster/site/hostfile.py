@@ -6,12 +6,12 @@
 __all__ = ['Hosts', 'parse_hosts', 'read_hostfile', 'hostfile_of']
 
 # %% ../../../nbs/cluster/site/hostfile.ipynb #c3618acf
-import codecs
 import os
 import re
 from pathlib import Path
 
 from .schema import Profile
+from ...common.encodings import unicode_encoding
 from ...common.errors import TrainnbError
 
 # %% ../../../nbs/cluster/site/hostfile.ipynb #f599b186
@@ -51,9 +51,10 @@ def read_hostfile(path: str | os.PathLike[str]) -> Hosts:
         content = Path(path).read_bytes()
     except OSError as error:
         raise TrainnbError(f"Cannot read the hostfile {path}: {error.strerror}.", field="cluster") from None
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     slots = os.environ.get("OMPI_MCA_orte_set_default_slots") or os.environ.get("PRTE_MCA_prte_set_default_slots", "")
-    return parse_hosts(content.decode(encoding, "replace"), str(path), int(slots) if slots.isdecimal() else None)
+    return parse_hosts(
+        content.decode(unicode_encoding(content), "replace"), str(path), int(slots) if slots.isdecimal() else None
+    )
 
 
 def hostfile_of(site: Profile) -> str | None:

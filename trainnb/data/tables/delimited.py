@@ -23,10 +23,13 @@ MAX_TITLE_LINES = 50
 _FILLER = ' ,;\t|"'
 
 
-def _header(path: Path, known: Callable[[Sequence[str]], int]) -> tuple[int, str] | None:
+def _header(path: Path, known: Callable[[Sequence[str]], int], reading: Reading) -> tuple[int, str] | None:
     """The header's line and the separator; None for a blank file."""
     head = list(
-        islice(((number, line) for number, line in read_lines(path) if line.strip().strip(_FILLER)), MAX_TITLE_LINES)
+        islice(
+            ((number, line) for number, line in read_lines(path, reading) if line.strip().strip(_FILLER)),
+            MAX_TITLE_LINES,
+        )
     )
 
     def merit(number: int, line: str, separator: str) -> tuple[int, bool, int, int]:
@@ -38,9 +41,11 @@ def _header(path: Path, known: Callable[[Sequence[str]], int]) -> tuple[int, str
     return max(choices, key=lambda choice: merit(*choice))[::2] if choices else None
 
 
-def _cells(path: Path, start: int, separator: str, *, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+def _cells(
+    path: Path, start: int, separator: str, reading: Reading, *, quoted: bool
+) -> Iterator[tuple[int, list[str]]]:
     """The rows from line `start` on that are not blank, each with its first line."""
-    lines = (line + "\n" for number, line in read_lines(path) if number >= start)
+    lines = (line + "\n" for number, line in read_lines(path, reading) if number >= start)
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
     number = start
@@ -57,9 +62,9 @@ def _cells(path: Path, start: int, separator: str, *, quoted: bool) -> Iterator[
         ) from None
 
 # %% ../../../nbs/data/tables/delimited.ipynb #c6a05c36
-def _is_quoted(path: Path, start: int) -> bool:
+def _is_quoted(path: Path, start: int, reading: Reading) -> bool:
     try:
-        rows = _cells(path, start, "\t", quoted=True)
+        rows = _cells(path, start, "\t", reading, quoted=True)
         return not any("\n" in cell and "\t" in cell for _, cells in rows for cell in cells)
     except TrainnbError:
         return False
@@ -70,13 +75,13 @@ def csv_records(
 ) -> Iterator[tuple[int, list[str], list[str]]]:
     """Each row's line, the header and the row's cells. `known` counts the wanted columns among some names."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    if (found := _header(path, known)) is None:
+    if (found := _header(path, known, reading)) is None:
         return
     start, separator = found
     *above, _ = islice(read_lines(path, reading), start)
     if any(line.strip(_FILLER) for _, line in above):
         reading.note(f"{path.name}: the header is on line {start}, and what stands above it is not read.")
-    rows = _cells(path, start, separator, quoted=separator != "\t" or _is_quoted(path, start))
+    rows = _cells(path, start, separator, reading, quoted=separator != "\t" or _is_quoted(path, start, reading))
     _, header = next(rows)
     while not header[-1]:
         header.pop()

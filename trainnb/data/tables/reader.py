@@ -138,7 +138,7 @@ def read_table(path: Path, columns: Mapping[str, Column], reading: Reading | Non
         magic = file.read(4)
     if magic == b"PAR1" or suffix == ".parquet":
         return _parquet_rows(path, columns, reading)
-    with open_text(path) as text:
+    with open_text(path, reading) as text:
         start = text.read(4096)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', start):
         return _json_rows(path, columns, reading)
