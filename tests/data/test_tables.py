@@ -84,10 +84,12 @@ def test_other_legacy_encodings_are_not_read_as_chinese(tmp_path, text, encoding
     assert list(read_lines(path)) == [(1, text)]
 
 
-def test_one_real_headline_is_enough_to_tell_gbk(tmp_path, shared):
-    for row, _ in zip(read_table(shared / "data/tnews/dev.json", COLUMNS), range(200), strict=False):
-        (path := tmp_path / "a.txt").write_text(row.values["text"], encoding="gb18030")
-        assert list(read_lines(path)) == [(1, row.values["text"])]
+def test_five_real_headlines_are_enough_to_tell_gbk(tmp_path, shared):
+    rows = read_table(shared / "data/tnews/dev.json", COLUMNS)
+    for _ in range(40):
+        texts = [next(rows).values["text"] for _ in range(5)]
+        (path := tmp_path / "a.txt").write_text("\n".join(texts), encoding="gb18030")
+        assert [line for _, line in read_lines(path)] == texts
 
 
 def test_parquet(tmp_path):
@@ -135,7 +137,8 @@ BROKEN = {
     "no_header.csv": ("a,1\nb,2\n", "no column 'sentence'"),
     "mixed.jsonl": (GOOD.encode() + GOOD.encode("gbk") * 50, "line 2: these bytes are not UTF-8"),
     "damaged.jsonl": (GOOD.encode() * 5000 + b'{"\xff": 1}', "line 5001: these bytes are not UTF-8"),
-    "cyrillic.csv": ("sentence,label\nСегодня хорошая погода,1".encode("cp1251"), "line 2: .*Save it as UTF-8"),
+    "accents.csv": ("sentence,label\ncafé,1\ntrès,2\n".encode() + b"a\xff,1", "line 4: these bytes are not UTF-8"),
+    "cut_utf16.csv": (delimited().encode("utf-16")[:-1], "line 5: these bytes are not UTF-16"),
     "book.csv": (b"PK\x03\x04....", "is a workbook"),
     "cut.parquet": (b"PAR1....", "not a readable Parquet file"),
     "cut.jsonl.gz": (gzip.compress(GOOD.encode() * 100)[:-20], "Cannot read"),

@@ -17,8 +17,9 @@ def guess_encoding(sample: bytes, among: Sequence[str]) -> str | None:
     """The likeliest of some encodings; None if none of them can decode `sample`."""
     from charset_normalizer import from_bytes
 
+    # No reading is too odd to be shown: the usual threshold would often leave none.
     best = from_bytes(
-        sample, steps=1, chunk_size=len(sample), threshold=1.0, cp_isolation=list(among), preemptive_behaviour=False
+        sample, steps=1, chunk_size=len(sample), threshold=100, cp_isolation=list(among), preemptive_behaviour=False
     ).best()
     return best.encoding if best else None
 

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Self
 
 from ..common.cache import cached, file_key
-from ..common.errors import Finding, TrainnbError
+from ..common.errors import Finding
 from ..config.job import Job
-from .text_files import GUESSED, Encodings, is_largely_utf8, sample_of, some_words
+from .text_files import GUESS_APART, GUESSED, Encodings, is_largely_utf8, sample_of, some_words
 
 # %% ../../nbs/data/reading.ipynb #967b9696
 @dataclass
@@ -51,7 +51,7 @@ def _guessed(files: tuple[Path, ...], encoding: str) -> str:
     return (
         f"{which} not UTF-8, and read as {encoding} by a guess. Some words {some_words(files[0], encoding)}. "
         f"If they are right, set encoding={encoding}. If not, or if a run was begun on another reading, set encoding "
-        "to that one, such as cp1250 (Central European), cp1252 (Western), gb18030 (Chinese) or cp932 (Japanese)."
+        "to that one, such as cp1250 (Central European), cp1251 (Cyrillic), cp1252 (Western) or cp932 (Japanese)."
     )
 
 # %% ../../nbs/data/reading.ipynb #20d9c070
@@ -62,18 +62,11 @@ class Reading(Findings):
     encoding: str | None = None
     legacy: bool = False
     named: tuple[str, ...] = ()
-    """The splits that the job asks for by name."""
+    """The splits that the job asks for by name, in lower case."""
     files: tuple[Path, ...] = ()
     """The files that were found together in a folder. They share one guess at their encoding."""
 
     def __post_init__(self) -> None:
-        try:
-            b"text".decode(self.encoding or "ascii", "replace")
-        except (LookupError, ValueError):
-            message = (
-                f"encoding={self.encoding!r} is no known encoding. Use a name such as cp1252, gb18030 or shift_jis."
-            )
-            raise TrainnbError(message, field="encoding") from None
         self._encodings, self._others = Encodings(self.encoding), dict[tuple[Path, ...], tuple[Path, ...]]()
 
     @classmethod
@@ -103,7 +96,8 @@ class Reading(Findings):
             return encoding
         encoding = self._encodings.of(path, together := self._together(path))
         if not self.encoding:
-            self.warn(_guessed(together if len(together) > 5 else (path,), encoding), "encoding")
+            apart = f" {GUESS_APART}" if len(together) > 1 else ""
+            self.warn(_guessed(together if len(together) > 5 else (path,), encoding) + apart, "encoding")
         elif is_largely_utf8(path):
             words = some_words(path, encoding)
             self.warn(f"{path.name} looks like damaged UTF-8, but encoding={encoding} reads it, {words}.", "encoding")
@@ -129,5 +123,5 @@ class Reading(Findings):
         """What a fingerprint of the bytes of `files` must add, where they are read as trainnb 0.1 could not."""
         chosen = self._chosen(files)
         sample, names = sample_of(list(chosen)), sorted({name for name in chosen.values() if name})
-        released = {sample.decode(name, "replace") for name in GUESSED if name != "cp1251"}
+        released = {sample.decode(name, "replace") for name in GUESSED}
         return [codecs.lookup(name).name for name in names if sample.decode(name, "replace") not in released]

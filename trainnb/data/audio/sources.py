@@ -106,7 +106,7 @@ _UNAPPROVED = ("invalidated", "other")
 
 
 def _listed(name: str, files: Sequence[Path], lister: Lister) -> pa.Table:
-    refuse_copies(name, files)
+    refuse_copies(name, files, lister.reading)
     if files[0].suffix.lower() == ".parquet" and all(copies := [_as_arrow(file, lister) for file in files]):
         return _arrow(name, files[0].parent, [copy for copy in copies if copy], lister)
     return lister("manifest", manifest_entries, files)

@@ -6,31 +6,144 @@
 __all__ = ['is_table', 'choose_files', 'find_splits', 'refuse_copies']
 
 # %% ../../../nbs/data/tables/folders.ipynb #794edda7
+import os
 import re
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 from ...common.errors import TrainnbError
 from ..reading import Reading
+from .names import check_shards, mentions_split, usual_split
 from .reader import TABLE_SUFFIXES
+from .workbooks import WORKBOOK_SUFFIXES
 from ..text_files import suffix_of
 
-# %% ../../../nbs/data/tables/folders.ipynb #0cb5c23a
+# %% ../../../nbs/data/tables/folders.ipynb #f1fc65a7
+_KEEP_A_RUN = "To go on with a run that trainnb 0.1 began without workbooks, set legacy_reading=true."
+
+
+def _is_book(path: Path) -> bool:
+    return suffix_of(path) in WORKBOOK_SUFFIXES
+
+
 def is_table(path: Path) -> bool:
     """Whether `read_table` is for a file of this name."""
-    return suffix_of(path) in TABLE_SUFFIXES
+    return suffix_of(path) in TABLE_SUFFIXES or _is_book(path)
+
+
+def _stem(path: Path) -> str:
+    return Path(re.sub(r"(?i)\.gz$", "", path.name)).stem
+
+
+def _without_copies(files: Sequence[Path], reading: Reading) -> list[Path]:
+    """All but the workbooks that another file has the name of; or all but any, as trainnb 0.1 read."""
+    plain = {(file.parent, _stem(file).lower()) for file in files if not _is_book(file)}
+    return [
+        file
+        for file in files
+        if not (_is_book(file) and (reading.legacy or (file.parent, _stem(file).lower()) in plain))
+    ]
+
+
+def _tell_of_books(files: Sequence[Path], reading: Reading) -> None:
+    if 0 < len(books := list(filter(_is_book, files))) < len(files):
+        reading.note(f"Read with the other files: {_some(books)}. {_KEEP_A_RUN}")
+
+
+def _some(files: Sequence[Path], folder: Path | None = None) -> str:
+    names = ", ".join(str(file.relative_to(folder)) if folder else file.name for file in files[:10])
+    return names + (f" and {len(files) - 10:,} more" if len(files) > 10 else "")
 
 
 def choose_files(files: Sequence[Path], reading: Reading) -> list[Path]:
     """Those to read among the `files` that were found together. `reading` is told of them."""
-    reading.files = tuple(files)
-    return list(files)
+    chosen = _without_copies(files, reading)
+    if not all(map(_is_book, chosen)):
+        chosen = [file for file in chosen if not _is_book(file) or mentions_split(file.name)]
+    reading.files = tuple(chosen)
+    check_shards(chosen, reading)
+    _tell_of_books(chosen, reading)
+    return chosen
 
 
-def _stem(path: Path) -> str | None:
-    name = Path(re.sub(r"(?i)\.gz$", "", path.name))
-    usable = is_table(path) and not path.name.startswith((".", "~$")) and not path.is_dir()
-    return name.stem if usable else None
+def _with_books(found: dict[str, list[Path]], reading: Reading) -> dict[str, list[Path]]:
+    """The splits that are left when workbooks have given way."""
+    plain = {name: kept for name, files in found.items() if (kept := [file for file in files if not _is_book(file)])}
+    parts = {usual_split(name) or name.lower() for name in plain}
+    trains = any(usual_split(name) == "train" or name.lower() in reading.named for name in found)
+    splits = {}
+    for name, files in found.items():
+        if name in plain:
+            files = [
+                file for file in files if file in plain[name] or file.parent.name == name == plain[name][0].parent.name
+            ]
+        elif plain:
+            asked_for = usual_split(name) or name.lower() in (*reading.named, "labels")
+            files = files if trains and asked_for and (usual_split(name) or name.lower()) not in parts else []
+        if files := _without_copies(files, reading):
+            splits[name] = files
+    return splits
+
+# %% ../../../nbs/data/tables/folders.ipynb #813db357
+_DATA_SUFFIXES = (
+    *TABLE_SUFFIXES,
+    *WORKBOOK_SUFFIXES,
+    *(".txt", ".text", ".tab", ".psv", ".dat", ".data", ".xml", ".conll", ".arff", ".numbers", ".arrow", ".feather"),
+    *(".orc", ".avro", ".pq", ".pkl", ".pickle", ".h5", ".hdf5", ".db", ".sqlite", ".sav", ".dta", ".rds", ".tfrecord"),
+    *(".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"),
+)
+_NOT_DATA = re.compile(r"(?i)[.]|~\$|readme|licen[cs]e|copying|citation|changelog|requirements|vocab|merges")
+
+
+def _may_be_data(name: str) -> bool:
+    """By the name alone, since a folder may hold a million clips."""
+    name = name.lower().removesuffix(".gz")
+    return name.endswith(_DATA_SUFFIXES) or usual_split(name) is not None
+
+
+def _looks_like_data(file: Path) -> bool:
+    return _may_be_data(file.name) and not _NOT_DATA.match(file.name) and not file.is_dir()
+
+
+def _tell_of_unread(path: Path, seen: Sequence[Path], splits: dict[str, list[Path]], reading: Reading) -> None:
+    read, parts = set(reading.files), {usual_split(name) for name in splits}
+    twins, missed, others = {(file.parent, _stem(file)) for file in read}, [], []
+    for file in (file for file in seen if file not in read and _looks_like_data(file)):
+        top, *below = file.relative_to(path).parts
+        words = {usual_split(word) for word in re.findall("[A-Za-z]+", top)} - {None}
+        asked_for = usual_split(top) if below else words - parts
+        if asked_for and (file.parent, file.name.split(".")[0]) not in twins:
+            missed.append(file)
+        else:
+            others.append(file)
+    if missed:
+        kinds = ", ".join((*TABLE_SUFFIXES, *(() if reading.legacy else WORKBOOK_SUFFIXES[:1])))
+        reading.warn(
+            f"{len(missed):,} file(s) look like a split's data, but are not read: {_some(missed, path)}. "
+            f"A table is read if it ends in {kinds}, and lies beside a training split or directly in a split's folder. "
+            "Rename, unpack or move it."
+        )
+    if others:
+        reading.note(f"{len(others):,} file(s) that may be data are not read: {_some(others, path)}.")
+
+# %% ../../../nbs/data/tables/folders.ipynb #0cb5c23a
+def _listing(path: Path) -> tuple[dict[str, list[Path]], list[Path]]:
+    """The tables of each split, and everything that was seen on the way."""
+    splits: dict[str, list[Path]] = {}
+    seen: list[Path] = []
+    for entry in sorted(entry for entry in path.iterdir() if not entry.name.startswith(".")):
+        is_folder = entry.is_dir()
+        files = [entry / name for name in sorted(filter(_may_be_data, os.listdir(entry)))] if is_folder else [entry]
+        name = entry.name if is_folder else re.sub(r"-\d+-of-\d+(-[0-9a-f]+)?$", "", _stem(entry))
+        if tables := [
+            file for file in files if is_table(file) and not file.name.startswith((".", "~$")) and not file.is_dir()
+        ]:
+            splits.setdefault(name, []).extend(tables)
+        seen += files
+        if is_folder and usual_split(name):
+            seen += sorted(islice(entry.glob("[!.]*/*"), 10_000))
+    return splits, seen
 
 
 def find_splits(path: Path, reading: Reading) -> dict[str, list[Path]]:
@@ -39,27 +152,32 @@ def find_splits(path: Path, reading: Reading) -> dict[str, list[Path]]:
         raise TrainnbError(f"data={str(path)!r} does not exist.", field="data")
     if not path.is_dir():
         return {"train": [path]}
-    splits: dict[str, list[Path]] = {}
     try:
-        for entry in sorted(path.iterdir()):
-            if stem := _stem(entry):
-                splits.setdefault(re.sub(r"-\d+-of-\d+(-[0-9a-f]+)?$", "", stem), []).append(entry)
-            elif entry.is_dir() and not entry.name.startswith("."):
-                if files := [file for file in sorted(entry.iterdir()) if _stem(file)]:
-                    splits.setdefault(entry.name, []).extend(files)
+        found, seen = _listing(path)
     except OSError as error:
         raise TrainnbError(f"Cannot list {error.filename}: {error.strerror}.", field="data") from None
+    splits = _with_books(found, reading)
     if list(splits) == ["data"] and (path / "data").is_dir():  # The layout of a data set cloned from the hub.
-        return find_splits(path / "data", reading)
-    if not splits:
-        raise TrainnbError(f"{path} has no file that ends in {', '.join(TABLE_SUFFIXES)}.", field="data")
-    choose_files([file for files in splits.values() for file in files], reading)
+        splits, seen = find_splits(path / "data", reading), [file for file in seen if file.parent != path / "data"]
+    elif not splits:
+        kinds = ", ".join((*TABLE_SUFFIXES, *(() if reading.legacy else WORKBOOK_SUFFIXES)))
+        unread = list(filter(_looks_like_data, seen))
+        hint = (
+            f" Not read: {_some(unread, path)}. Rename or unpack a table, or give one file as data." if unread else ""
+        )
+        raise TrainnbError(f"{path} has no file that ends in {kinds}.{hint}", field="data")
+    reading.files = tuple(file for files in splits.values() for file in files)
+    _tell_of_books(reading.files, reading)
+    _tell_of_unread(path, seen, splits, reading)
     return splits
 
 
-def refuse_copies(name: str, files: Sequence[Path]) -> None:
-    """`train.csv` beside `train.json` is more likely a copy than a shard, and must not be read twice."""
-    forms = {(file.parent, suffix_of(file)) for file in files}
-    if len(forms) > 1 or len({file.name.lower().removesuffix(".gz") for file in files}) < len(files):
+def refuse_copies(name: str, files: Sequence[Path], reading: Reading) -> None:
+    """Refuse a split that would be read in part, or twice: `train.csv` beside `train.json` is likely a copy."""
+    forms = {(file.parent, suffix_of(file)) for file in files if not _is_book(file)}
+    names = {(_stem(file) if _is_book(file) else file.name).lower().removesuffix(".gz") for file in files}
+    if len(forms) > 1 or len(names) < len(files) or len({file.parent for file in files}) > 1:
         listed = ", ".join(file.name for file in files[:4])
         raise TrainnbError(f"The split {name!r} is there in several forms ({listed}). Keep one.", field="data")
+    if reading.files:  # A shard that is given as `data` is meant alone.
+        check_shards(files, reading)

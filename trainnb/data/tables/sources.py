@@ -18,8 +18,11 @@ from typing import Any
 from ...common.cache import cached, file_key
 from ...common.errors import TrainnbError, require
 from ..reading import Reading
-from .folders import find_splits, refuse_copies
-from .reader import TABLE_SUFFIXES, Column, Row, class_codes, match_columns, read_table
+from .folders import find_splits, is_table, refuse_copies
+from .names import tell_of_unused, usual_split
+from .reader import Column, Row, class_codes, match_columns, read_table
+from .sheets import workbook_rows
+from .workbooks import is_workbook, sheet_names
 
 # %% ../../../nbs/data/tables/sources.ipynb #58b8568b
 @dataclass(frozen=True)
@@ -38,13 +41,32 @@ class Table:
 
 def _file_table(name: str, files: list[Path]) -> Table:
     def read(columns: Mapping[str, Column], reading: Reading) -> Iterator[Row]:
-        refuse_copies(name, files)
+        refuse_copies(name, files, reading)
         for file in files:
             yield from read_table(file, columns, reading)
 
     # A dangling link is reported if its split is read, and does no harm otherwise.
     keys = [(file.name, file_key(file) if file.exists() else None) for file in files]
     return Table(files[0].name if len(files) == 1 else f"The split {name!r}", keys, read, tuple(files))
+
+# %% ../../../nbs/data/tables/sources.ipynb #574f2239
+def _sheet_tables(name: str, path: Path, reading: Reading) -> dict[str, Table]:
+    def table(title: str, sheets: list[str]) -> Table:
+        return Table(title, [file_key(path), sheets], partial(workbook_rows, path, among=sheets), (path,))
+
+    visible = sheet_names(path)
+    own = [sheet for sheet in visible if sheet.lower() in reading.named or (visible[sheet] and usual_split(sheet))]
+    if not own or len(visible) == 1:
+        return {name: _file_table(name, [path])}
+    own += [sheet for sheet in visible if sheet.lower() == "labels" and sheet not in own]
+    tables = {sheet: table(f"{path.name}, sheet {sheet!r},", [sheet]) for sheet in own}
+    rest = [sheet for sheet in visible if sheet not in own]
+    if "train" in map(usual_split, own) or (reading.named and "train" not in reading.named):
+        if rest:
+            reading.note(f"{path.name}: these sheets are not read: {', '.join(map(repr, rest[:10]))}.")
+    elif shown := [sheet for sheet in rest if visible[sheet]]:
+        tables["train"] = table(path.name, shown)
+    return tables
 
 # %% ../../../nbs/data/tables/sources.ipynb #681ace6e
 _HUB_NAME = re.compile(r"(?P<path>\w[\w.-]*(?:/[\w.-]+)?)(?:[:/](?P<name>[\w.-]+))?(?:@(?P<revision>[\w./-]+))?", re.A)
@@ -84,9 +106,7 @@ def _dataset_tables(data: str, key: object) -> dict[str, Table]:
 def is_hub_name(data: str) -> bool:
     """Whether `data` is to be looked up on the hub."""
     path = Path(data)
-    local = (
-        os.path.exists(data) or path.suffix.lower() in TABLE_SUFFIXES or (len(path.parts) > 1 and path.parent.is_dir())
-    )
+    local = os.path.exists(data) or is_table(path) or (len(path.parts) > 1 and path.parent.is_dir())
     return not local and _HUB_NAME.fullmatch(data) is not None
 
 
@@ -97,4 +117,9 @@ def table_splits(data: str, reading: Reading) -> dict[str, Table]:
         return _dataset_tables(data, [file_key(file) for file in sorted(path.rglob("*")) if file.is_file()])
     if is_hub_name(data):
         return _dataset_tables(data, data)
-    return {name: _file_table(name, files) for name, files in find_splits(path, reading).items()}
+    splits = find_splits(path, reading)
+    (name, (file, *more)), *others = splits.items()
+    if not (more or others) and is_workbook(file):
+        return _sheet_tables(name, file, reading)
+    tell_of_unused(splits, reading)
+    return {name: _file_table(name, files) for name, files in splits.items()}
