@@ -1,5 +1,6 @@
 """Speech as people have it: compressed and joined files, segments, Kaldi folders, and clips that lie elsewhere."""
 
+import datetime
 import shutil
 
 import numpy as np
@@ -124,6 +125,8 @@ def test_segments_in_any_unit(talk, header, times, unit):
         ([(0, 2000), (2000, 4000)], r"samples or milliseconds \(list.csv, line 3.*task.segment_unit"),
         ([(1e7, 2e7), (2e7, 3e7)], "in no unit .* file of 8.00 s"),
         ([(0, 2), (2, 4), ("soon", 6)], r"1 row.* cannot be read \(list.csv, line 4"),
+        ([(0, 2), (2, 4), ("", 6), (6, "")], r"2 row.* cannot be read \(list.csv, line 4"),
+        ([(0, "32 000"), ("32 000", "64 000")], "2 row.* separators of thousands"),
         ([(0, 2), (2, 4), (6, 5)], r"line 4 \(its end is not after its start"),
         ([(0, 2), (2, 4), (9, 10)], r"line 4 \(it starts at 9 s in a file of 8.00 s"),
     ],
@@ -232,3 +235,45 @@ def test_segments_and_a_root_in_parquet(talk, cell):
     table = pa.table({"audio": [cell] * 2, "text": ["one", "two"], "start": [2.0, 6.0], "end": [4.0, 8.0]})
     pyarrow.parquet.write_table(table, talk / "lists/list.parquet")
     assert pitches(scored(talk / "lists", {"task.clips_root": str(talk)})[0]) == [500, 900]
+
+
+def test_a_fraction_of_a_sample_is_refused(talk):
+    manifest = write_rows(talk / "list.csv", "path,text,start,end", [["talk.wav", "one", 0, "44,100"]])
+    with pytest.raises(TrainnbError, match="end is 44.1, .* separators of thousands"):
+        scored(manifest, {"task.segment_unit": "samples"})
+
+
+@pytest.mark.parametrize("written", ["train.", "trian", "ｔｒａｉｎ"])
+def test_a_misspelt_split_is_a_warning(talk, written):
+    rows = [["talk.wav", "one", split] for split in ("train", written, "train", "dev", "spare")]
+    findings = load_corpus(job_for(write_rows(talk / "list.csv", "path,text,split", rows), max_steps=1)).findings
+    (warning,) = [finding.message for finding in findings if finding.level == "warning"]
+    assert f"1 row(s) have the split {written!r}" in warning and "list.csv, line 3" in warning
+
+
+def test_a_workbook_and_a_data_frame_are_read_as_the_csv_is(talk):
+    import openpyxl
+    import pandas
+
+    header, rows = "path,start,end,text", [["talk.wav", start, start + 1.5, "one"] for start in (0, 2, 4, 6)]
+    expected, _ = scored(write_rows(talk / "list.csv", header, rows))
+    book = openpyxl.Workbook()
+    for path, start, end, text in [header.split(","), *rows]:
+        timed = [time if path == "path" else datetime.timedelta(seconds=time) for time in (start, end)]
+        book.active.append([path, *timed, text])
+    book.save(talk / "list.xlsx")
+    frame = pandas.DataFrame(rows, columns=header.split(","))
+    job = trainnb.preset("ebranchformer-tiny", data=frame, max_steps=0, overrides={"task.clips_root": str(talk)})
+    for clips in (scored(talk / "list.xlsx")[0], load_corpus(job).splits["validation"]):
+        assert (pitches(clips), clips.fingerprint) == (PITCHES, expected.fingerprint)
+
+
+@pytest.mark.slow
+def test_a_run_on_segments_of_an_m4a_and_its_model(tmp_path):
+    (tmp_path / "talk.m4a").write_bytes(encode("m4a", melody(PITCHES)))
+    folder = kaldi_folder(tmp_path / "train", "talk.m4a")
+    (folder / "segments").write_text("".join(f"{name} talk {n} {n + 1}\n" for n, name in enumerate("abcd")))
+    overrides = {"architecture.encoder_layers": 1, "architecture.decoder_layers": 1, "loader_workers": 1}
+    run = trainnb.train(job_for(folder, overrides, max_steps=2, global_batch_size=2, run_dir=tmp_path / ".run"))
+    transcribe = trainnb.load_model(run.path)
+    assert transcribe(tmp_path / "talk.m4a") == transcribe(as_waveform(tmp_path / "talk.m4a"))

@@ -117,6 +117,10 @@ def _with_times(entry: Entry, row: Row, unit: str | None) -> Entry:
             entry = entry._replace(seconds=None, offset=None)
     if start is None and end is None:
         return entry
+    if start is None and entry.offset is None and "start" in row.names:
+        start = math.nan
+    if end is None and entry.seconds is None and "end" in row.names:
+        end = math.nan
     if any(":" in (text or "") for text in texts) and not math.isnan((start or 0) + (end or 0)):
         unit = unit or "seconds"
     unit = unit or _unit_in(row.names.get("start") or row.names["end"])

@@ -80,6 +80,21 @@ def _example(table: pa.Table, row: int) -> str:
     return f"{table['place'][row]}: {times}"
 
 
+def _refuse_unreadable(table: pa.Table) -> None:
+    """A fraction of a sample is a number with a separator of thousands, or in another unit."""
+    if table["start"].null_count == len(table):
+        return
+    start, end = (table[name].fill_null(0).to_numpy() for name in ("start", "end"))
+    samples, ignored = (pc.equal(table["unit"], unit).fill_null(False).to_numpy() for unit in ("samples", "ignore"))
+    if len(rows := np.flatnonzero(~ignored & (np.isnan(start + end) | samples & (start % 1 + end % 1 > 0)))):
+        raise TrainnbError(
+            f"{len(rows):,} row(s) have a start or end that cannot be read ({_example(table, int(rows[0]))}). Write a "
+            "number without separators of thousands, or a time such as 1:02:03.5. To read each file whole, as "
+            f"legacy_reading does, set {_FIELD} to ignore.",
+            field="data",
+        )
+
+
 def _choose(table: pa.Table, rows: np.ndarray, units: list[str], reading: Reading) -> str:
     example, old = _example(table, int(rows[-1])), "legacy_reading=true gives every row its whole file"
     if len(units) == 1:
@@ -93,6 +108,7 @@ def _choose(table: pa.Table, rows: np.ndarray, units: list[str], reading: Readin
         if not _shares_files(table):
             reading.warn(f"{message} Each file is read whole. If that is right, set {_FIELD} to ignore.", _FIELD)
             return "ignore"
+        _refuse_unreadable(table)
     raise TrainnbError(f"{message} Set {_FIELD} to seconds, milliseconds or samples; {old}.", field=_FIELD)
 
 
@@ -108,10 +124,5 @@ def with_units(tables: Mapping[str, pa.Table], reading: Reading) -> dict[str, pa
         unit = _choose(table, rows, [unit for unit in units if unit in certain] or units, reading)
         result[name] = table.set_column(table.column_names.index("unit"), "unit", table["unit"].fill_null(unit))
     for table in result.values():
-        unread = pc.and_(
-            pc.or_kleene(table["start"].is_nan(), table["end"].is_nan()), pc.not_equal(table["unit"], "ignore")
-        )
-        if (row := pc.index(unread, True).as_py()) >= 0:
-            message = f"{pc.sum(unread)} row(s) have a start or end that cannot be read ({_example(table, row)})."
-            raise TrainnbError(f"{message} Write a number, or a time such as 1:02:03.5.", field="data")
+        _refuse_unreadable(table)
     return result

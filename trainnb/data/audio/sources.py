@@ -8,9 +8,11 @@ __all__ = ['Reader', 'Sources', 'Lister', 'find_sources']
 # %% ../../../nbs/data/audio/sources.ipynb #39a4e57a
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -112,6 +114,20 @@ def _listed(name: str, files: Sequence[Path], lister: Lister) -> pa.Table:
     return lister("manifest", manifest_entries, files)
 
 
+def _tell_of_misspelt(table: pa.Table, named: Sequence[str], reading: Reading) -> None:
+    """Rows whose `split` is nearly that of many more would be left out as a split of their own."""
+    counts = {found["values"]: found["counts"] for found in pc.value_counts(table["split"]).to_pylist()}
+    for name, count in counts.items():
+        larger = [other for other in counts if other != name and counts[other] >= count and other.isalpha()]
+        near = get_close_matches(unicodedata.normalize("NFKC", name), larger, n=1, cutoff=0.75)
+        if near and name not in (*map(str.lower, named), "train", "validation", "dev", "test"):
+            place = table["place"][pc.index(table["split"], name).as_py()]
+            reading.warn(
+                f"{count:,} row(s) have the split {name!r}, which is not {near[0]!r} but a split of its own: {place}. "
+                "Correct the spelling, or name it in splits."
+            )
+
+
 def _manifests(path: Path, lister: Lister, named: Sequence[str]) -> Sources:
     found = find_splits(path, lister.reading)
     if "validated" in found:
@@ -130,6 +146,7 @@ def _manifests(path: Path, lister: Lister, named: Sequence[str]) -> Sources:
     if table["split"].null_count:
         place = table["place"].filter(table["split"].is_null())[0]
         raise TrainnbError(f"{place}: the row has no split, though others have. Give it one.", field="data")
+    _tell_of_misspelt(table, named, lister.reading)
     return {split: partial(table.filter, pc.field("split") == split) for split in table["split"].unique().to_pylist()}
 
 # %% ../../../nbs/data/audio/sources.ipynb #d415ea7c
