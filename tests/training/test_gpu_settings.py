@@ -16,8 +16,8 @@ from trainnb.common.errors import Finding
 from trainnb.config.registry import preset_files
 from trainnb.models import packed_attention
 from trainnb.training import selftest
-from trainnb.training.metrics.attention import VARIABLE_LENGTH, AttentionKernels
 from trainnb.training.runtime import interconnect
+from trainnb.training.runtime.attention import VARIABLE_LENGTH, AttentionKernels
 from trainnb.training.runtime.devices import Device, settle
 from trainnb.training.runtime.distributed import DistContext
 

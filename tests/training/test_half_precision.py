@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from helpers import losses, updates
 from torch import nn
 
 import trainnb
@@ -148,3 +149,13 @@ def test_ddp_sends_no_buffers_and_uses_nothing_deprecated(dist):
         weights = lambda _, shape: torch.ones(shape)  # noqa: E731
         engine = TorchEngine(TASK, trainnb.preset("custom"), select_device("cpu", 0), weights, workers=2)
     assert not engine.module.broadcast_buffers
+
+
+def test_two_workers_add_up_bf16_micro_batches_at_stage_1(tiny_job, tmp_path):
+    """Left to itself, DeepSpeed would give this job an optimizer whose state trainnb cannot save."""
+    reference = trainnb.train(tiny_job(tmp_path / "fp32", max_steps=5))
+    settings = {"processes": 2, "zero_stage": 1, "precision": "bf16", "micro_batch_size": 2, "max_steps": 5}
+    run = trainnb.train(tiny_job(tmp_path / "run", **settings))
+    ours, theirs = ([record["grad_norm"] for record in updates(one)] for one in (run, reference))
+    assert ours == pytest.approx(theirs, rel=0.03)
+    assert losses(run) == pytest.approx(losses(reference), abs=0.05)

@@ -53,7 +53,7 @@ def with_attention(finding: Finding, device: "Device") -> Finding:
     import torch
 
     from trainnb.models.packed_attention import Packing
-    from trainnb.training.metrics.attention import VARIABLE_LENGTH, AttentionKernels
+    from trainnb.training.runtime.attention import VARIABLE_LENGTH, AttentionKernels
 
     dtype = {"cpu": torch.float32, "cuda": torch.float16}.get(device.kind, torch.bfloat16)
     states = torch.ones(24, 2, 64, device=device.torch, dtype=dtype)

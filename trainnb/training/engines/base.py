@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ...config.job import Job
 from ...models.weights import meta_parameters
 from ...tasks.base import Task
-from ..metrics.attention import AttentionKernels
+from ..runtime.attention import AttentionKernels
 from ..runtime.devices import Device
 
 # %% ../../../nbs/training/engines/base.ipynb #235b3af8
