@@ -325,6 +325,18 @@ def test_a_header_is_never_silently_a_row(make):
     assert "('Comment')" in said(make(files, {"task.text_column": "1", "task.label_column": "2"}))
 
 
+def test_a_label_that_is_a_usual_name_of_a_column_is_no_header(make):
+    rows = [(text, label.replace("pos", "question")) for text, label in reviews()]
+    job = make({"train.csv": table(rows), "test.csv": table(rows, None)})
+    assert inspect(job).rows["test"] == 20 and "test.csv is read as a table without a header" in said(job)
+
+
+@pytest.mark.parametrize("last", [("", "807"), ("", "-")])
+def test_totals_and_units_in_a_workbook_are_no_class(make, last):
+    with pytest.raises(TrainnbError, match="row 22"):
+        inspect(make({"train.xlsx": workbook(Data=[HEADER, *reviews(), last])}))
+
+
 def test_a_manifest_without_a_header(tmp_path):
     (path := tmp_path / "a.tsv").write_text("a.wav\t1.5\tyes\nb.wav\t2.25\tno\n")
     rows = read_table(path, {"audio": Column(("audio", "path")), "text": Column(("text", "sentence"), required=False)})

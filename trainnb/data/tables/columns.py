@@ -145,6 +145,13 @@ def _tell(
         )
 
 
+def _is_name(header: Sequence[str], column: Column, head: list[list[str]]) -> bool:
+    """Whether the cell of `header` that passes for the column's name is one. A label can be `question`, or `1`."""
+    place = column.among(header)[0]
+    below = [row[place] for row in head if len(row) > place and row != header]
+    return not are_numbers(below) if column.position else below.count(header[place]) < 2
+
+
 def positions(
     name: str,
     header: Sequence[str],
@@ -155,10 +162,11 @@ def positions(
     """The wanted columns' places among all the `rows` of a table, or None if it has the `header` or some other one."""
     required = {key: column for key, column in columns.items() if column.required}
     named, main = all(column.among(header) for column in required.values()), next(iter(required.values()), None)
-    if main is None or (named and not main.position) or not (head := _head(rows)):
+    several = sum(bool(column.among(header)) for column in columns.values()) > 1
+    if main is None or (named and several and not main.position) or not (head := _head(rows)):
         return None
-    if named and not are_numbers([cell for row in head for cell in row[main.among(header)[0] :][:1]]):
-        return None  # Numbers as names, as pandas writes them.
+    if named and _is_name(header, main, head):
+        return None
     if any(len(column.names) == 1 and not column.position for column in required.values()):
         return None
     check_width(head[0], name, reading)
