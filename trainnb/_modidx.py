@@ -1635,6 +1635,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'trainnb/data/tables/columns.py'),
                                              'trainnb.data.tables.columns._head': ( 'data/tables/columns.html#_head',
                                                                                     'trainnb/data/tables/columns.py'),
+                                             'trainnb.data.tables.columns._is_name': ( 'data/tables/columns.html#_is_name',
+                                                                                       'trainnb/data/tables/columns.py'),
                                              'trainnb.data.tables.columns._plain': ( 'data/tables/columns.html#_plain',
                                                                                      'trainnb/data/tables/columns.py'),
                                              'trainnb.data.tables.columns._tell': ( 'data/tables/columns.html#_tell',

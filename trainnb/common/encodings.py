@@ -19,7 +19,13 @@ def guess_encoding(sample: bytes, among: Sequence[str]) -> str | None:
 
     # No reading is too odd to be shown: the usual threshold would often leave none.
     best = from_bytes(
-        sample, steps=1, chunk_size=len(sample), threshold=100, cp_isolation=list(among), preemptive_behaviour=False
+        sample,
+        steps=1,
+        chunk_size=len(sample),
+        threshold=100,
+        language_threshold=0,
+        cp_isolation=list(among),
+        preemptive_behaviour=False,
     ).best()
     return best.encoding if best else None
 
