@@ -273,10 +273,15 @@ def test_a_literal_end_token_under_bart(make, tmp_path):
     splits = {"train": rows("ab" * 12), "dev": [*rows("ab", 100), ("<s>struck</s> out", "a")]}
     job = make(splits, model=tmp_path / "m", max_steps=2)
     warned(job, "1 of the 3 rows", "</s> at dev.csv, line 4", "task.split_special_tokens", level="error")
+    assert found(trainnb.change(job, eval_batch_size=1)) == []
     job = trainnb.change(job, {"task.split_special_tokens": True})
     assert found(job) == []
     run = trainnb.train(job)
     assert len(trainnb.load_model(run)([splits["dev"][-1][0], "plain"])) == 2
+    (tmp_path / "mixed.csv").write_text(
+        "text,text_pair,label\n" + "".join(f"{n},b,{n % 2}\n" for n in range(30)) + "c,,0"
+    )
+    assert any("mixes pairs" in one.message for one in found(trainnb.change(job, data=tmp_path / "mixed.csv")))
 
 
 def test_a_special_token_is_a_note_for_other_models_and_keeps_its_id(make):

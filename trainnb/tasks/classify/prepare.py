@@ -182,8 +182,12 @@ def audit(job: Job, splits: dict[str, SplitRows]) -> list[Finding]:
         for file in sorted(folder.glob(pattern))
         if file.is_file()
     ]
-    key = [1, rows, files, config, settings.max_length, settings.split_special_tokens]
-    return findings + remembered("classify-token-audit", key, lambda: token_findings(splits, folder, config, settings))
+    training = 1 not in (job.micro_batch_size, job.global_batch_size)
+    batched = [name for name in splits if (training if name == "train" else job.eval_batch_size > 1)]
+    key = [1, rows, files, config, settings.max_length, settings.split_special_tokens, batched]
+    return findings + remembered(
+        "classify-token-audit", key, partial(token_findings, splits, folder, config, settings, batched)
+    )
 
 
 def inspect(job: Job) -> DataSummary:

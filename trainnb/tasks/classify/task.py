@@ -142,7 +142,8 @@ class Classify(Task):
     def loss(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
         loss = _logits_and_losses(model, inputs)[1].sum()
         if not self._packed and self._job.zero_stage == "off":
-            loss = _ReachAll.apply(loss, *(weight for weight in model.parameters() if weight.requires_grad))
+            trained = [weight for weight in model.parameters() if weight.requires_grad]
+            loss = _ReachAll.apply(loss, *trained)  # type: ignore[no-untyped-call]
         return {"loss": loss}
 
     def predict(self, model: nn.Module, inputs: dict[str, Any], any_unfinished: AnyUnfinished) -> list[Record]:

@@ -32,15 +32,16 @@ def quick_tokenizer(folder: Path) -> Any:
     from tokenizers import Tokenizer
 
     file, added = vocabulary_file(folder), folder / "added_tokens.json"
+    convertible = (folder / "vocab.json").is_file() or any(folder.glob("*.model"))
     try:
         if file and file.suffix == ".json":
             tokenizer = Tokenizer.from_file(str(file))
         elif file:
             tokenizer = read_wordpiece(file).tokenizer()
             numbers = json.loads(added.read_bytes()) if added.is_file() else {}
-            tokenizer.add_tokens(sorted(numbers, key=numbers.get))
-        elif (folder / "vocab.json").is_file() or any(folder.glob("*.model")):
-            tokenizer = Tokenizer.from_str(outside_kernel(_converted, folder))
+            tokenizer.add_tokens(sorted(numbers, key=lambda token: numbers[token]))
+        elif convertible and (converted := outside_kernel(_converted, folder)):
+            tokenizer = Tokenizer.from_str(converted)
         else:
             return None
     except Exception:  # The library has no error class of its own. Preparing the data reports what is wrong.
@@ -102,12 +103,11 @@ def _spelled_out(split: SplitRows, tokens: Collection[str]) -> Iterator[tuple[in
 
 
 def _special(
-    name: str, split: SplitRows, tokenizer: Any, config: Mapping[str, Any], max_length: int
+    name: str, split: SplitRows, tokenizer: Any, config: Mapping[str, Any], max_length: int, *, counts_ends: bool
 ) -> Iterator[Finding]:
     special = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
     end = config.get("eos_token_id", 1 if "t5" in config.get("model_type", "") else 2)
-    counts_ends = config.get("model_type") in _COUNT_END_TOKENS
-    count, first, fatal, ends = 0, None, None, set()
+    count, first, fatal, ends = 0, None, None, set[int]()
     for number, row, token in _spelled_out(split, special):
         count, first = count + 1, first or (number, token)
         if counts_ends and len(ends) < 2:
@@ -143,9 +143,13 @@ def _outgrown(
 
 
 def token_findings(
-    splits: Mapping[str, SplitRows], folder: Path, config: Mapping[str, Any], settings: Settings
+    splits: Mapping[str, SplitRows],
+    folder: Path,
+    config: Mapping[str, Any],
+    settings: Settings,
+    batched: Collection[str],
 ) -> Iterator[Finding]:
-    """What the tokenizer in `folder` makes of the splits, for the model of `config`."""
+    """What the tokenizer in `folder` makes of the splits. Those in `batched` have micro-batches of several rows."""
     if (tokenizer := quick_tokenizer(folder)) is None:
         return
     tokenizer.encode_special_tokens = settings.split_special_tokens
@@ -156,7 +160,15 @@ def token_findings(
     number = _unknown_id(tokenizer)
     unknown = [finding for name, split in splits.items() for finding in _unknown(name, split, samples[name], number)]
     yield from [finding for finding in unknown if finding.level == "warning"] or unknown[:1]
-    for name, split in splits.items() if not settings.split_special_tokens else ():
-        yield from _special(name, split, tokenizer, config, settings.max_length)
+    for name, split in splits.items():
+        counts_ends = name in batched and config.get("model_type") in _COUNT_END_TOKENS
+        if not settings.split_special_tokens:
+            yield from _special(name, split, tokenizer, config, settings.max_length, counts_ends=counts_ends)
+        if counts_ends and 0 < (single := split.total - split.have("pair")) < split.total:
+            message = (
+                f"This model fails on a batch that mixes pairs and single sentences, and {name} has {single:,} single "
+                f"ones, such as {split.first_without('pair')}. Give them a second sentence, or remove them."
+            )
+            yield Finding("warning", "task.pair_column", message)
     if isinstance(rows := config.get("vocab_size"), int):
         yield from _outgrown(splits, samples, tokenizer, rows, settings.max_length)
