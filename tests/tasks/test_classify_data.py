@@ -51,7 +51,8 @@ def test_real_tnews(make, shared):
     job = make({}, data=str(shared / "data/tnews"), max_train_examples=4)
     summary = inspect(job)
     assert summary.rows == {"train": 4, "validation": 10_000, "test": 10_000}
-    assert {finding.field for finding in summary.findings} == {"max_train_examples", "model"}  # A tiny vocabulary.
+    warned = {finding.field for finding in summary.findings if finding.level != "note"}
+    assert warned == {"max_train_examples", "model"}  # A tiny vocabulary.
     assert "Classes: 15" in preview(job).caption
     assert preview(job).table["class"][0] == "news_finance"
 
