@@ -249,3 +249,24 @@ def test_a_submitted_run_gets_the_values_and_holds_none(tiny_job, tmp_path, monk
     files = [path for path in run.path.rglob("*") if path.is_file() and "code" not in path.parts]
     assert not leaked(*(path.read_bytes() for path in files))
     assert "export CUDA_VERSION=12.10" in (run.path / "logs" / "job.sh").read_text()
+
+
+def test_a_list_keeps_its_items_when_its_neighbour_moves_to_env(tmp_path):
+    container = {"image": "a.sif", "options": ["--env", f"CUDA_VISIBLE_DEVICES=0,1,X={WORD}"]}
+    site = load_profile(write_profile(tmp_path, container=container))
+    assert (site.container.options, site.env["X"]) == (("--env=CUDA_VISIBLE_DEVICES=0,1",), WORD)
+
+
+def test_vendors_lines_site_options_and_a_folder_of_tokens_are_no_secrets(tmp_path):
+    setup = ("source /opt/intel/setvars.sh intel64 --force", "source /opt/atb/set_env.sh --cxx_abi=0")
+    lines = ["#SBATCH --wckey=speech", *setup, f"source /opt/login.sh --user={WORD}", "TOKEN_DIR=tokenized/wiki"]
+    (tmp_path / "train.sh").write_text("\n".join([*lines, f"{TRAIN} --train_file $TOKEN_DIR/train.csv"]))
+    imported = trainnb.import_script(tmp_path / "train.sh")
+    assert (imported.profile.setup, imported.profile.sbatch_options) == (setup, {"wckey": "speech"})
+    assert imported.job.data == "tokenized/wiki"
+
+
+def test_a_reused_anchor_does_not_print_its_lines(tmp_path, recwarn):
+    (tmp_path / "site.yaml").write_text(f"env:\n  A: &a {WORD}\n  B: &a {DIGITS}\n  C: *a\n")
+    assert load_profile(tmp_path / "site.yaml").env["C"] == DIGITS
+    assert not leaked(*(warning.message for warning in recwarn))

@@ -63,7 +63,8 @@ def test_compressed_files_have_their_length_and_no_delay(form):
 
 @pytest.mark.parametrize("rate", [16_000, 48_000])
 @pytest.mark.parametrize(
-    "forms", ["mp3 mp3", "bare.mp3 bare.mp3", "mp3 bare.mp3", "bare.mp3 mp3", "opus opus", "m4a m4a", "flac flac"]
+    "forms",
+    ["mp3 mp3", "bare.mp3 bare.mp3", "mp3 bare.mp3", "bare.mp3 mp3", "opus opus", "m4a m4a", "flac flac", "aiff aiff"],
 )
 def test_files_joined_with_cat_are_read_to_the_end(forms, rate):
     first, second = forms.split()
@@ -105,6 +106,11 @@ def test_a_model_is_not_given_half_a_clip_in_silence():
         ("start_ms,end_ms", lambda start: (start * 1000, (start + 2) * 1000), None),
         ("start,end,duration", lambda start: (start * 1000, (start + 2) * 1000, 2), None),
         ("start,end", lambda start: (start * 1000, (start + 2) * 1000), "milliseconds"),
+        ("start_ms,end_ms", lambda start: (f"{start * 1000:,}", f"{(start + 2) * 1000:,}"), None),
+        ("start,end", lambda start: (f"{start * 16_000:,}", f"{(start + 2) * 16}.000"), "samples"),
+        ("start,end", lambda start: (f"{start},000", f"{start + 2},000"), None),
+        ("start (s),end (s)", lambda start: (start, start + 2), None),
+        ("Start time (ms),End time (ms)", lambda start: (start * 1000, (start + 2) * 1000), None),
         ("start,duration", lambda start: (start, 2), None),
         ("offset,end", lambda start: (start, start + 2), None),
         ("offset,duration", lambda start: (start, 2), None),
@@ -238,7 +244,7 @@ def test_segments_and_a_root_in_parquet(talk, cell):
 
 
 def test_a_fraction_of_a_sample_is_refused(talk):
-    manifest = write_rows(talk / "list.csv", "path,text,start,end", [["talk.wav", "one", 0, "44,100"]])
+    manifest = write_rows(talk / "list.csv", "path,text,start,end", [["talk.wav", "one", 0, "44,1"]])
     with pytest.raises(TrainnbError, match="end is 44.1, .* separators of thousands"):
         scored(manifest, {"task.segment_unit": "samples"})
 
@@ -277,3 +283,23 @@ def test_a_run_on_segments_of_an_m4a_and_its_model(tmp_path):
     run = trainnb.train(job_for(folder, overrides, max_steps=2, global_batch_size=2, run_dir=tmp_path / ".run"))
     transcribe = trainnb.load_model(run.path)
     assert transcribe(tmp_path / "talk.m4a") == transcribe(as_waveform(tmp_path / "talk.m4a"))
+
+
+@pytest.mark.parametrize("form", ["nist", "au", "w64", "rf64"])
+def test_rarer_formats_are_not_cut_short_in_silence(form):
+    content = encode(form, melody(PITCHES))
+    assert len(as_waveform(content)) == 64_000
+    with pytest.raises(TrainnbError, match="of its 4.00 s"):
+        as_waveform(content[: len(content) // 2])
+
+
+def test_a_data_frames_paths_start_at_the_working_directory(talk, monkeypatch):
+    import pandas
+
+    monkeypatch.chdir(talk)
+    frame = pandas.DataFrame({"path": "talk.wav", "text": "one", "start": [0, 2, 4, 6], "end": [2, 4, 6, 8]})
+    job = trainnb.preset("ebranchformer-tiny", data=frame, max_steps=0)
+    assert pitches(load_corpus(job).splits["validation"]) == PITCHES
+    monkeypatch.chdir(talk.parent)
+    with pytest.raises(TrainnbError, match="task.clips_root"):
+        load_corpus(job)

@@ -222,3 +222,17 @@ def test_a_frame_can_be_submitted(frames, tiny_bert, tmp_path):
 def test_rows_that_cannot_be_stored_are_refused(make, message, frames):
     with pytest.raises(trainnb.TrainnbError, match=message):
         trainnb.preset("tnews", data=make(frames["train"]))
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [("<<: {seed: 3}\nmax_steps: 6", "line 4: max_steps is set twice"), ("---\nseed: 2", "line 3: a second document")],
+)
+def test_a_job_file_that_says_two_things_is_refused(tmp_path, lines, message):
+    (tmp_path / "job.yaml").write_text(f"task: {{kind: classify}}\nmax_steps: 5\n{lines}\n")
+    with pytest.raises(trainnb.TrainnbError, match=message):
+        trainnb.load_job(tmp_path / "job.yaml")
+
+
+def test_a_list_in_round_brackets():
+    assert trainnb.preset("tnews", overrides={"optimizer.betas": "(0.8, 0.9)"}).optimizer.betas == (0.8, 0.9)

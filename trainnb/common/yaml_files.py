@@ -49,11 +49,6 @@ class _Constructor(SafeConstructor):
     def construct_undefined(self, node: Node) -> None:
         raise _refusal("a value that begins with ! is a tag, which settings cannot have. Put it in quotes", node)
 
-    def check_mapping_key(self, node: Any, key_node: Node, mapping: Any, key: Any, value: Any) -> bool:
-        if key in mapping:
-            raise _refusal(f"{key} is set twice", key_node)
-        return True
-
 
 _Constructor.add_constructor(None, _Constructor.construct_undefined)
 for _kind in ("bool", "int", "float", "timestamp", "value"):
@@ -64,6 +59,7 @@ _MAX_BYTES, _MAX_VALUES = 1 << 20, 100_000
 _PROBLEMS = {
     "found undefined alias": "a value that begins with * is an alias, and this one is not defined. Put it in quotes",
     r"found character '\t'": "YAML is indented with spaces, and this line has a tab",
+    "but found another document": "a second document begins here, and settings are one. Remove this ---",
     "found character '`'": "this line has the backticks of a Markdown code block. Remove it",
     "mapping values are not allowed": "this colon is unexpected. Check the indentation, put a value with a colon in "
     "quotes, and see that an ordinary space, not a no-break one, follows the colon on the line above",
@@ -78,9 +74,20 @@ def _nodes(root: Node) -> Iterator[Node]:
             pending += [part for pair in node.value for part in pair] if isinstance(node, MappingNode) else node.value
 
 
+def _refuse_repeats(mapping: MappingNode) -> None:
+    """ruamel.yaml's own check quotes the values, and skips a mapping that has a `<<`."""
+    first: dict[str, Node] = {}
+    for key, _ in mapping.value:
+        if isinstance(key, ScalarNode) and first.setdefault(key.value, key) is not key:
+            raise _refusal(f"{key.value} is set twice", key)
+
+
 def _construct(reader: YAML, root: Node, floats: bool, verbatim: Collection[str]) -> Any:
     if next(islice(_nodes(root), _MAX_VALUES, None), None):
         raise MarkedYAMLError(problem=f"it expands to more than {_MAX_VALUES:,} values")
+    for node in _nodes(root):
+        if isinstance(node, MappingNode):
+            _refuse_repeats(node)
     as_text = [] if floats else [node for node in _nodes(root) if node.tag == _TAG + "float"]
     for key, value in root.value if isinstance(root, MappingNode) else ():
         if isinstance(key, ScalarNode) and key.value in verbatim:
@@ -96,7 +103,8 @@ def parse_yaml(text: str | bytes, source: str, *, floats: bool = True, verbatim:
     Without `floats`, `12.10` stays text. Under the top-level keys `verbatim`, so do `True` and every number.
     """
     reader = YAML(typ="safe", pure=True)
-    reader.Constructor = _Constructor
+    reader.Constructor, reader.allow_duplicate_keys = _Constructor, True
+    reader.composer.warn_double_anchors = False  # YAML allows them, and the warning would quote both lines.
     try:
         root = reader.compose(text)
         return None if root is None else _construct(reader, root, floats, verbatim)

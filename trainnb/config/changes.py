@@ -7,6 +7,7 @@ __all__ = ['make_job', 'phases', 'require_job', 'change']
 
 # %% ../../nbs/config/changes.ipynb #ed9f4b8f
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import NoneType, UnionType
@@ -62,14 +63,16 @@ def _takes_only(annotation: Any, *containers: type) -> bool:
 
 
 def _from_text(value: Any, annotation: Any, path: str) -> Any:
-    """The list or mapping that `value` spells, where one is wanted. A list may go without its brackets."""
+    """The list or mapping that `value` spells, where one is wanted. A list may have round brackets, or none."""
     if not isinstance(value, str) or not (annotation is Any or _takes_only(annotation, tuple, dict)):
         return value
     bracketed = value.lstrip().startswith(("[", "{"))
     if annotation is Any and not bracketed:
         return value
+    if not bracketed and _takes_only(annotation, tuple):
+        value = "[" + re.sub(r"^\s*\((.*)\)\s*$", r"\1", value) + "]"
     try:
-        return parse_yaml(f"[{value}]" if not bracketed and _takes_only(annotation, tuple) else value, path)
+        return parse_yaml(value, path)
     except TrainnbError as error:
         raise TrainnbError(str(error), field=path) from None
 

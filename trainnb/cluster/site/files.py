@@ -49,23 +49,23 @@ def _with_variables_in_env(site: Profile) -> Profile:
     """Options can set variables too, and are always written. Those that are not harmless move to `env`."""
     moved: dict[str, str] = {}
 
-    def rest(listed: str) -> str:
+    def rest(listed: str) -> list[str]:
         items = re.split(r",(?=[A-Za-z_]\w*=)", listed)
         doubtful = [item for item in items if re.match(r"[A-Za-z_]\w*=", item) and not is_harmless_option("env", item)]
         moved.update(item.partition("=")[::2] for item in doubtful)
-        return ",".join(item if item not in doubtful else item.partition("=")[0] for item in items)
+        return [item if item not in doubtful else item.partition("=")[0] for item in items]
 
     changes: dict[str, Any] = {}
     for field in ("sbatch_options", "srun_options"):
         if isinstance(listed := (options := getattr(site, field)).get("export"), str):
-            changes[field] = options | {"export": rest(listed)}
+            changes[field] = options | {"export": ",".join(rest(listed))}
     if site.container:
         words: list[str] = []
         for word in site.container.options:
             if words[-1:] == ["--env"]:
                 word = f"{words.pop()}={word}"
-            if word.startswith("--env=") and (kept := rest(word[6:])) != word[6:]:
-                words += [f"--env={item}" for item in kept.split(",") if "=" in item]
+            if word.startswith("--env=") and ",".join(kept := rest(word[6:])) != word[6:]:
+                words += [f"--env={item}" for item in kept if "=" in item]
             else:
                 words.append(word)
         changes["container"] = site.container.model_copy(update={"options": tuple(words)})

@@ -53,6 +53,12 @@ _LOOKED_UP = re.compile(
 _LOADS = re.compile(r"(module|ml|spack|ulimit|umask|unset|set|cd|mkdir|true)( |$)|(conda|(micro)?mamba) (de)?activate")
 
 
+def _harmless_argument(word: str) -> bool:
+    """Of a sourced file, as in `setvars.sh intel64 --force` or `set_env.sh --cxx_abi=0`."""
+    flag = re.fullmatch(r"--([a-z_-]+)(?:=(.*))?", word)
+    return is_harmless(flag[1], flag[2] or "") if flag else word == "intel64" or is_harmless("", word)
+
+
 def _harmless_command(words: Sequence[str]) -> bool:
     """A NUL in a word stands for something that the shell looks up."""
     name, *arguments = filled = [word.replace("\0", "/") for word in words]
@@ -63,7 +69,7 @@ def _harmless_command(words: Sequence[str]) -> bool:
             for variable, value in pairs
         ) and not any(looks_random(variable) for variable, _ in pairs)
     if name in ("source", ".") and arguments and not arguments[0].endswith("activate"):
-        return is_plain(arguments[0]) and all(is_harmless("", word) for word in arguments[1:])
+        return is_plain(arguments[0]) and all(map(_harmless_argument, arguments[1:]))
     loads = name in ("source", ".") or _LOADS.match(" ".join(filled)) or [*words] == ["eval", "\0"]
     named = any(named_like_secret(word.partition("=")[0]) for word in arguments if re.match(r"-|\w+=", word))
     return bool(loads) and not named and all(is_plain(re.sub(r"@(?=\d)", "", word)) for word in arguments)
@@ -87,7 +93,7 @@ _OPTIONS = re.compile(
     r"(-flags)?|(cpu|gpu|accel)-(bind|freq)|constraint|prefer|hint|exclusive|exclude|node(list|file)|reservation|mpi"
     r"|distribution|licenses|clusters|network|switches|begin|deadline|signal|array|dependency|output|error|open-mode"
     r"|chdir|tmp|(threads|cores|sockets)-per-\w+|container-(name|workdir|image|mounts)|home|pwd|workdir|overlay|mount"
-    r"|env-file|container-env|scratch"
+    r"|env-file|container-env|scratch|wckey|uenv|view|environment|core-spec|delay-boot|profile|acctg-freq"
 )
 
 

@@ -72,7 +72,7 @@ def is_secret(name: str, value: str) -> bool:
     if re.fullmatch(r"(?i)[\d.e-]{0,7}|true|false|[~.]*/.*", value):
         return False
     bare_key = re.fullmatch(r"[\w+=-]+", value) and looks_random(value) and not _NAME_OF_A_DIGEST.search(name)
-    return bool(bare_key) or named_like_secret(name)
+    return bool(bare_key) or (named_like_secret(name) and not name.upper().endswith(("_DIR", "_FOLDER")))
 
 # %% ../../../nbs/cluster/site/secrets.ipynb #ddece63c
 _ASSIGNMENT = re.compile(r"""(?:([\w-]+)=|(--[\w-]+)\s+)["']?(?![$`"'/~-])\S""")

@@ -87,7 +87,7 @@ def index(
                 writer.write_table(pa.Table.from_pylist(part, schema))
         own.save(folder)
 
-    folder = cached("audio-index", [3, key, list(extra), reading.legacy], build)
+    folder = cached("audio-index", [4, key, list(extra), reading.legacy], build)
     reading.recall(folder)
     return mapped_table(folder / "clips.arrow")
 

@@ -11,12 +11,14 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
 from ...common.errors import Finding, TrainnbError
+from ...common.frames import holds_tables
 from ...config.job import Job
 from .clips import Clips
 from .readers import Listing, wanted_columns
@@ -187,7 +189,8 @@ def load_corpus(job: Job, *, extra: Sequence[str] = ()) -> AudioCorpus:
     if settings.clips_root is not None and not os.path.isdir(settings.clips_root):
         raise TrainnbError(f"task.clips_root={settings.clips_root!r} is not a folder.", field="task.clips_root")
     columns = wanted_columns(settings, extra, legacy=job.legacy_reading)
-    lister = Lister(Listing(columns, settings.clips_root, settings.segment_unit), Reading.of(job))
+    folder = Path.cwd() if holds_tables(job.data or "") else None
+    lister = Lister(Listing(columns, settings.clips_root, settings.segment_unit, folder), Reading.of(job))
     named = "+".join([wanted.train, wanted.validation or "", *(wanted.test or ())]).split("+")
     sources = find_sources(data_source(job, "speech"), lister, named)
     chosen = choose_splits(_with_subsets(job, sources), sources)

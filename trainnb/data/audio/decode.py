@@ -81,10 +81,19 @@ def _read(file: Any, source: AudioSource, offset: float, seconds: float | None) 
     return samples
 
 
+def _sphere_frames(source: AudioSource) -> int:
+    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+        stated = re.search(rb"\nsample_count -i (\d+)", file.read(1024))
+    return int(stated[1]) if stated else 0
+
+
 def _refuse_truncated(file: Any, source: AudioSource) -> None:
-    """libsndfile only logs that a WAV or AIFF file is too short. One written to a pipe states about 2 or 4 GB."""
-    if sizes := re.search(r"(?m)^ *(?:data|SSND) : (\d+) \(should be (\d+)\)", file.extra_info):
-        stated, found, seconds = int(sizes[1]), int(sizes[2]), file.frames / file.samplerate
+    """libsndfile at most logs that a file is too short. One written to a pipe states about 2 or 4 GB."""
+    seconds, size = file.frames / file.samplerate, "data|SSND|Data Size|riff|Riff size"
+    if file.format == "NIST":
+        refuse_short(source, seconds, _sphere_frames(source) / file.samplerate)
+    elif sizes := re.search(rf"(?m)^ *(?:{size}) +: (\d+) \(should be (\d+)\)", file.extra_info):
+        stated, found = int(sizes[1]), int(sizes[2])
         if found and stated < 0x7F00_0000:
             refuse_short(source, seconds, seconds * stated / found)
 
@@ -194,7 +203,7 @@ def _decode_compressed(file: Any, source: AudioSource, offset: float, seconds: f
 def _decode(file: Any, source: AudioSource, offset: float, seconds: float | None, legacy: bool) -> Sound:
     if not legacy and (file is None or file.format in _COMPRESSED):
         return _decode_compressed(file, source, offset, seconds)
-    if not legacy and not offset and seconds is None and file.format == "FLAC" and len(files_in(source)) > 1:
+    if not legacy and not offset and seconds is None and file.format in ("FLAC", "AIFF") and len(files_in(source)) > 1:
         return _decode_compressed(None, source, offset, seconds)
     if file is None:
         raise BadClip(f"{name_of(source)} {_OTHER_FORMAT}")

@@ -21,6 +21,7 @@ from typing import Any
 import pyarrow as pa
 
 from ...common.errors import TrainnbError
+from ...common.validation import THOUSANDS
 from .clips import Entry, mapped_table
 from .settings import AudioSettings
 from ..reading import Reading
@@ -43,10 +44,13 @@ class Listing:
     columns: Columns
     root: str | None = None
     unit: str | None = None
+    folder: Path | None = None
+    """Where paths start without a root, if not beside the rows: a data frame's start at the working directory."""
 
 
 def _time_names(*words: str) -> list[str]:
     endings = ["", "time", *(ending for endings in _UNITS.values() for ending in endings), "frame"]
+    endings += [f"{time}({unit})" for time in ("", "time") for units in _UNITS.values() for unit in units]
     return [*(f"{word}_{ending}".rstrip("_") for ending in endings for word in words), f"segment_{words[0]}"]
 
 
@@ -104,13 +108,20 @@ def parse_time(text: str) -> float:
 
 @cache
 def _unit_in(name: str) -> str | None:
-    ending = re.sub(r"^(start|begin|end|stop)|[\W_]", "", name.lower())
+    ending = re.sub(r"^(start|begin|end|stop)([\W_]*time)?|[\W_]", "", name.lower())
     return next((unit for unit, endings in _UNITS.items() if ending in (e.replace("_", "") for e in endings)), None)
+
+
+def _time_in(unit: str | None, text: str) -> float:
+    """In samples or milliseconds, `16,000` is not 16. In samples, nor is `16.000`."""
+    counted = unit == "samples" or (unit == "milliseconds" and "." not in text)
+    return parse_time(re.sub("[.,]", "", text) if counted and re.fullmatch(THOUSANDS, text) else text)
 
 
 def _with_times(entry: Entry, row: Row, unit: str | None) -> Entry:
     texts = [_text(row, key) if key in row.names else None for key in ("start", "end")]
-    start, end = (None if text is None else parse_time(text) for text in texts)
+    named = _unit_in(row.names.get("start") or row.names.get("end") or "")
+    start, end = (None if text is None else _time_in(unit or named, text) for text in texts)
     if unit in ("milliseconds", "samples") and "start" in row.values and end is None:  # Then all times are in it.
         if (start := entry.offset if start is None else start) is not None:
             end = None if entry.seconds is None else start + entry.seconds
@@ -123,8 +134,7 @@ def _with_times(entry: Entry, row: Row, unit: str | None) -> Entry:
         end = math.nan
     if any(":" in (text or "") for text in texts) and not math.isnan((start or 0) + (end or 0)):
         unit = unit or "seconds"
-    unit = unit or _unit_in(row.names.get("start") or row.names["end"])
-    return entry._replace(start=entry.offset or 0.0 if start is None else start, end=end, unit=unit)
+    return entry._replace(start=entry.offset or 0.0 if start is None else start, end=end, unit=unit or named)
 
 # %% ../../../nbs/data/audio/readers.ipynb #87d51b6c
 def clip_path(name: str | None, folder: Path, root: str | None, above: Sequence[Path] = ()) -> str:
@@ -155,7 +165,7 @@ def to_entry(row: Row, folder: Path, listing: Listing, held: tuple[Path, int, in
         id=row.values["id"] if row.values["id"] not in (None, "") else name if held is None else held[2],
         text=_text(row, "text"),
         place=row.place,
-        path=clip_path(name, folder, listing.root) if held is None else str(held[0]),
+        path=clip_path(name, listing.folder or folder, listing.root) if held is None else str(held[0]),
         cell=None if held is None else (row.names["audio"], held[1]),
         seconds=_seconds(row, "duration"),
         offset=_seconds(row, "offset") if held is None else None,

@@ -30,7 +30,10 @@ class AudioSettings(TaskSettings):
         None, "Of the start and end columns. Default: the one that fits the files.", "execution"
     )
     clips_root: str | None = setting(
-        None, "The folder where the clips' paths start. Default: the manifest's.", "execution", location="path"
+        None,
+        "The folder where the clips' paths start. Default: the manifest's, or for a data frame the working directory.",
+        "execution",
+        location="path",
     )
     min_seconds: float = setting(0.0, "Leave shorter clips out of training.", ge=0)
     max_seconds: float | None = setting(None, "Leave longer clips out of training.", gt=0)

@@ -55,7 +55,12 @@ _LENGTH_FRAME = re.compile(
 _TAG = re.compile(rb"ID3[\2-\4]\0.([\0-\x7f]{4})", re.DOTALL)
 
 
-_FIRST_BYTES = (rb"RIFF....WAVEfmt ", rb"fLaC[\0\x80]\0\0\x22", rb"\0\0\0.ftyp(?:M4A |mp4[12]|isom)")
+_FIRST_BYTES = (
+    rb"RIFF....WAVEfmt ",
+    rb"FORM....AIF[FC]",
+    rb"fLaC[\0\x80]\0\0\x22",
+    rb"\0\0\0.ftyp(?:M4A |mp4[12]|isom)",
+)
 
 
 def _without_trailer(mp3: bytes) -> bytes:
