@@ -754,6 +754,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'trainnb/cluster/site/secrets.py'),
                                               'trainnb.cluster.site.secrets.redact': ( 'cluster/site/secrets.html#redact',
                                                                                        'trainnb/cluster/site/secrets.py'),
+                                              'trainnb.cluster.site.secrets.redact_named': ( 'cluster/site/secrets.html#redact_named',
+                                                                                             'trainnb/cluster/site/secrets.py'),
                                               'trainnb.cluster.site.secrets.spells_secret': ( 'cluster/site/secrets.html#spells_secret',
                                                                                               'trainnb/cluster/site/secrets.py')},
             'trainnb.cluster.site.setup': { 'trainnb.cluster.site.setup.after_setup': ( 'cluster/site/setup.html#after_setup',

@@ -12,6 +12,7 @@ import pytest
 from sandbox import write_profile, write_recipe
 
 import trainnb
+from trainnb.analysis.logs.read import read_log
 from trainnb.cluster.launch.containers import inside
 from trainnb.cluster.launch.ssh import remote_script, run_on_hosts
 from trainnb.cluster.site.files import example_files, load_profile, save_profile
@@ -270,3 +271,12 @@ def test_a_reused_anchor_does_not_print_its_lines(tmp_path, recwarn):
     (tmp_path / "site.yaml").write_text(f"env:\n  A: &a {WORD}\n  B: &a {DIGITS}\n  C: *a\n")
     assert load_profile(tmp_path / "site.yaml").env["C"] == DIGITS
     assert not leaked(*(warning.message for warning in recwarn))
+
+
+@pytest.mark.parametrize(
+    "words", [f"['--password', '{WORD}']", f"--hub_token {WORD}", f"--env=DB_PWD={WORD}", f"{{'api_key': '{WORD}'}}"]
+)
+def test_a_logs_failure_is_quoted_without_a_named_secret(tmp_path, words):
+    (tmp_path / "a.log").write_text(f"Traceback (most recent call last):\n  x\nValueError: {words} --seed 7 failed\n")
+    text = read_log(tmp_path / "a.log").failure.text
+    assert not leaked(text) and text.endswith("--seed 7 failed")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .scan import LONGEST_LINE, Block
-from ...cluster.site.secrets import redact
+from ...cluster.site.secrets import redact_named
 
 # %% ../../../nbs/analysis/logs/diagnosis.ipynb #b4cdb2d1
 Kind = Literal[
@@ -139,7 +139,7 @@ _EXIT = re.compile(
 
 
 def _shown(text: str) -> str:
-    return "".join(filter(str.isprintable, redact(text).strip()[:400]))
+    return "".join(filter(str.isprintable, redact_named(text.strip()[:2000])[:400]))
 
 
 @dataclass
