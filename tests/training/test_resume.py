@@ -10,7 +10,7 @@ from helpers import Training, assert_identical, assert_same_training, last_step,
 
 import trainnb
 from trainnb.rundir.files import RunDir
-from trainnb.rundir.resume import place_checkpoints
+from trainnb.rundir.placement import place_checkpoints
 
 CONSTANT = {"schedule": {"decay": "none", "warmup_steps": 3}, "checkpoints.monitor": None}
 ZERO_3 = dict(zero_stage=3, processes=2, micro_batch_size=4)

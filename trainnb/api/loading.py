@@ -13,16 +13,20 @@ from ..common.errors import TrainnbError
 from ..config.files import require_readable
 from ..config.registry import task_module
 from ..config.sections import task_settings
-from ..rundir.files import MODEL_NOTE, RunDir, read_json
+from ..rundir.files import CHECKSUMS, MODEL_NOTE, RunDir, read_json
+from ..rundir.outputs import require_whole_model
 
 # %% ../../nbs/api/loading.ipynb #4a371898
 def load_model(path: str | os.PathLike[str]) -> Any:
     """The model of a run, or in a `model/` folder, as a callable on its task's input: a text, a file, or a list."""
     folder = RunDir(path).model if RunDir(path).model.is_dir() else RunDir(path).path
     about = read_json(folder / MODEL_NOTE)
+    if not about and (folder / CHECKSUMS).exists():
+        require_whole_model(folder)
     if not about:
         raise TrainnbError(f"{path} holds no model from trainnb. A run writes its model/ when it finishes.")
     require_readable(about.get("format_version"), folder)
+    require_whole_model(folder)
     try:
         task_settings(about.get("task"))
     except ValueError as error:

@@ -6,7 +6,10 @@
 __all__ = ['describe_new_length', 'train']
 
 # %% ../../nbs/api/training.ipynb #f977a96c
+import uuid
 from collections import Counter
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ..analysis.logs.run_dir import ran_out_of_memory
@@ -17,6 +20,7 @@ from ..cluster.launch.commands import worker_commands
 from ..cluster.launch.followers import is_follower, join
 from ..cluster.launch.supervise import supervise
 from ..cluster.submit.status import claim
+from ..common.cache import reading_whole
 from ..common.errors import RunFailed, RunStopped, TrainnbError
 from ..config.changes import phases, require_job
 from ..config.files import save_job
@@ -24,14 +28,18 @@ from ..config.job import Job
 from ..config.plan import Layout
 from ..config.schedules import learning_rate
 from ..data.hub import pretrained_folder
-from ..rundir.checkpoints import Checkpoint
+from ..rundir.checkpoints import Checkpoint, best_checkpoint
 from ..rundir.environment import describe_environment
-from ..rundir.files import RunDir, to_json, write_json
+from ..rundir.files import MODEL_NOTE, RunDir, to_json, write_json
 from ..rundir.lock import exclusive
+from ..rundir.outputs import require_whole_model, summary_is_whole
+from ..rundir.placement import place_checkpoints
 from trainnb.rundir.resume import (
+    edited_code_warning,
+    has_ended,
     identity_record,
     is_finished,
-    place_checkpoints,
+    lost_results,
     require_same_run,
     rewind_to_checkpoint,
 )
@@ -48,11 +56,32 @@ def describe_new_length(job: Job, step: int, before: int, now: int) -> str:
     return text + f"The schedule is laid over the new length, so the learning rate goes from {old:.3g} to {new:.3g}."
 
 # %% ../../nbs/api/training.ipynb #ce1a54e8
-def _begin(run: RunDir, check: Check) -> None:
+def _starting_point(run: RunDir, job: Job, damage: str | None) -> Checkpoint | None:
+    """The checkpoint that this attempt starts from. `damage` is what a finished run is started again for."""
+    try:
+        place_checkpoints(run, job)
+        checkpoint = rewind_to_checkpoint(run, job)
+        if damage and checkpoint and checkpoint.step == run.read_status()["step"]:
+            best_checkpoint(run.checkpoints, job, checkpoint.state["progress"])
+    except TrainnbError as error:
+        if not damage:
+            raise
+        message = f"The run in {run.path} had finished, but {damage}, and cannot be written again. {error}"
+        raise TrainnbError(message, field=error.field) from None
+    if damage:
+        run.note(f"Warning: this run had finished, but {damage}. Its results are written again.")
+    for field, source in {"init_from": job.init_from, "model": job.model}.items():
+        for folder in (Path(source), RunDir(source).model) if source and not checkpoint else ():
+            if (folder / MODEL_NOTE).exists():
+                require_whole_model(folder.absolute(), field)
+    return checkpoint
+
+
+def _begin(run: RunDir, check: Check, occasion: str) -> None:
     """Bring the directory to where this attempt starts, and write what the workers read."""
     job, before = check.job, run.read_status().get("total_steps")
-    place_checkpoints(run, job)
-    checkpoint: Checkpoint | None = rewind_to_checkpoint(run, job)
+    damage = lost_results(run) if has_ended(run, job, check.total_steps) else None
+    checkpoint = _starting_point(run, job, damage)
     step = checkpoint.step if checkpoint else 0
     if checkpoint:
         run.note(f"Resuming from update {step:,}: {checkpoint.path}")
@@ -68,19 +97,20 @@ def _begin(run: RunDir, check: Check) -> None:
     else:
         run.deepspeed.unlink(missing_ok=True)
     attempt = {"checkpoint": checkpoint and str(checkpoint.path), "workers": check.plan.workers}
+    attempt |= {"occasion": occasion, "repair": bool(damage), "keep_timing": bool(damage) and summary_is_whole(run)}
     write_json(run.attempt, {**attempt, "micro_batch_sizes": [plan.micro_batch_size for plan in check.plan.each_phase]})
     with open(run.environment, "a", encoding="utf-8") as file:
         file.write(to_json({**describe_environment(), "step": step, "plan": check.plan.as_dict()}))
     cleared = dict.fromkeys(("error", "reason", "rank", "loss"))
     run.update_status(state="running", activity="starting", step=step, total_steps=check.total_steps, **cleared)
 
-
-def _attempt(run: RunDir, check: Check) -> dict[str, Any]:
+# %% ../../nbs/api/training.ipynb #fa820ecc
+def _attempt(run: RunDir, check: Check, occasion: str) -> dict[str, Any]:
     job, plan, display = check.job, check.plan, ProgressDisplay(run)
     commands = worker_commands(job, run, Layout(plan.nodes, plan.processes))
     try:
         run.clear_control()
-        _begin(run, check)
+        _begin(run, check, occasion)
     except OSError as error:
         message = f"Cannot write {error.filename or run.path}: {error.strerror}. Fix that, and run the same command."
         raise TrainnbError(message, field="run_dir") from None
@@ -102,15 +132,27 @@ def _smaller_micro_batch(run: RunDir, check: Check, status: dict[str, Any]) -> i
     return None
 
 
+def _check(job: Job, occasion: str) -> Check:
+    """Check the job, reading its prepared data whole. Of several nodes, one is enough for that."""
+    follows = False
+    with suppress(TrainnbError):
+        follows = is_follower(job)
+    with reading_whole(None if follows else occasion):
+        return check_job(job)
+
+# %% ../../nbs/api/training.ipynb #9dbb3d17
 def train(job: Job) -> Run:
     """Train `job` here, or across the allocation that this kernel is in, and give its run once it has finished.
 
     An unfinished run is resumed, and a finished one only reported. Raises `RunStopped` if the run was asked to stop,
     and `RunFailed` if a worker failed.
     """
-    check = check_job(require_job(job))
+    occasion = uuid.uuid4().hex
+    check = _check(require_job(job), occasion)
     run = check.run_dir
     if check.data and not any(error.field == "run_dir" for error in check.errors):
+        if warning := edited_code_warning(run, job):
+            tell(f"Warning: {warning}")
         if is_finished(run, job, check.total_steps):
             tell(f"This run has already finished: {run.path}")
             return Run(run.path)
@@ -122,18 +164,18 @@ def train(job: Job) -> Run:
         with exclusive(run):
             claim(run)
             require_same_run(run, job, check.fingerprints, check.total_steps)
-            status = _attempt(run, check)
+            status = _attempt(run, check, occasion)
             while smaller := _smaller_micro_batch(run, check, status):
                 run.note(
                     message := f"Out of memory. Going on with micro-batches of {smaller}, which changes no result."
                 )
                 tell(message)
                 check = check_job(job, auto_limit=smaller)
-                status = _attempt(run, check)
+                status = _attempt(run, check, occasion)
     if status["state"] == "stopped":
         raise RunStopped(
             f"The run stopped at update {status['step']:,} ({status.get('reason')}). Run it again to resume: {run.path}"
         )
     if status["state"] != "finished":
-        raise RunFailed(f"{status['error']}\nThe logs are in {run.logs}")
+        raise RunFailed(f"{status['error']}" + f"\nThe logs are in {run.logs}" * run.logs.is_dir())
     return Run(run.path)

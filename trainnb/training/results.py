@@ -7,33 +7,29 @@ __all__ = ['finish']
 
 # %% ../../nbs/training/results.ipynb #a7b84d63
 import shutil
+import traceback
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from ..common.atomic import flush_to_disk, write_atomically
+from ..common.errors import TrainnbError
 from ..config.files import FORMAT_VERSION
-from ..rundir.checkpoints import Checkpoint, by_score, list_checkpoints, partial_folder, remove
-from ..rundir.files import MODEL_NOTE, RunDir, read_json, to_json, write_json
+from ..config.registry import task_module
+from ..rundir.checkpoints import best_checkpoint, partial_folder, remove, set_aside
+from ..rundir.files import CHECKSUMS, MODEL_NOTE, RunDir, read_json, to_json, write_json
 from ..rundir.metrics import scalars
+from ..rundir.outputs import list_outputs, model_damage
 from .checkpoint.files import SafetensorsReader, write_state
 from .checkpoint.manager import writing
 from .evaluation import Evaluation
 from .trainer import Trainer
 
 # %% ../../nbs/training/results.ipynb #b7600f00
-def _best(run: RunDir, trainer: Trainer) -> Checkpoint | None:
-    """The best checkpoint that is undamaged; None if the present weights are the ones to keep."""
-    for checkpoint in by_score(list_checkpoints(run.checkpoints), trainer.job):
-        if checkpoint.step == trainer.state.step:
-            return None
-        if not (damage := checkpoint.damage("model")):
-            return checkpoint
-        run.note(f"Warning: checkpoint {checkpoint.path.name} is damaged ({damage}), so the next best is used.")
-    return None
-
-
 def _load_best(run: RunDir, trainer: Trainer) -> int:
     """Put the best weights into the engine, and give their step."""
-    best = trainer.dist.broadcast(_best(run, trainer) if trainer.dist.is_main else None)
+    best = best_checkpoint(run.checkpoints, trainer.job, asdict(trainer.state)) if trainer.dist.is_main else None
+    best = trainer.dist.broadcast(best)
     if best is None:
         return trainer.state.step
     stored = SafetensorsReader(best.files("model"))
@@ -42,6 +38,17 @@ def _load_best(run: RunDir, trainer: Trainer) -> int:
         trainer.logger.heartbeat()
     trainer.validation = None
     return best.step
+
+# %% ../../nbs/training/results.ipynb #dbb508c7
+def _load_back(folder: Path, kind: str) -> None:
+    try:
+        task_module(kind, "inference").load_model(folder)
+    except Exception as error:
+        traceback.print_exc()
+        raise TrainnbError(
+            f"The exported model in {folder} does not load ({type(error).__name__}: {error}). The training is saved "
+            "in its checkpoints, and the same command exports it again."
+        ) from None
 
 
 def _export(run: RunDir, trainer: Trainer) -> None:
@@ -56,12 +63,22 @@ def _export(run: RunDir, trainer: Trainer) -> None:
         flush_to_disk(partial / file)
     trainer.dist.barrier()
     if trainer.dist.is_main:
-        if run.model.exists():
+        if warning := trainer.phase.task.complete_export(partial):
+            run.note(f"Warning: {warning}")
+        trainer.logger.heartbeat()
+        _load_back(partial, trainer.job.task.kind)
+        list_outputs(partial)
+        trainer.logger.heartbeat()
+        if run.model.exists() and read_json(run.attempt).get("repair") and model_damage(run.model):
+            run.note(f"The former {run.model.name}/ is set aside as {set_aside(run.model).name}/.")
+        elif run.model.exists():
             remove(run.model)
         partial.rename(run.model)
 
 # %% ../../nbs/training/results.ipynb #1abc3ff1
-def _write_predictions(run: RunDir, trainer: Trainer, results: dict[str, Evaluation]) -> None:
+def _write_predictions(run: RunDir, trainer: Trainer, results: dict[str, Evaluation]) -> list[str]:
+    """Gives the names of the files."""
+    names = [path.name for path in run.predictions_of(list(results)).values()]
     task, trackers = trainer.phase.task, trainer.logger.trackers
     # Those of this run before it was lengthened. Some have its score in their names.
     for stale in run.written_predictions():
@@ -74,8 +91,10 @@ def _write_predictions(run: RunDir, trainer: Trainer, results: dict[str, Evaluat
     for split, result in results.items():
         for name, text in task.reports(split, result.records).items():
             write_atomically(run.path / name, text)
+            names.append(name)
         if trackers and result.scores and split != "validation":
             trackers.log({"step": trainer.state.step, split: scalars(result.scores)})
+    return names
 
 
 def _summary(run: RunDir, trainer: Trainer, results: dict[str, Evaluation], step: int) -> dict[str, Any]:
@@ -99,6 +118,7 @@ def _summary(run: RunDir, trainer: Trainer, results: dict[str, Evaluation], step
 
 def finish(run: RunDir, trainer: Trainer) -> None:
     """Score, predict and export. Every worker calls it once training has ended."""
+    trainer.logger.write_status(activity="saving")
     trainer.checkpoints.wait()
     step, results = _load_best(run, trainer), {}
     if trainer.state.step < trainer.phases[-1].end:
@@ -111,12 +131,17 @@ def finish(run: RunDir, trainer: Trainer) -> None:
             results[split] = split == "validation" and trainer.validation or trainer.evaluate(split, step)
     if trainer.state.step == 0 and (validation := results.get("validation")) and validation.scores:
         trainer.logger.log({"step": 0, "eval": scalars(validation.scores)})
-    trainer.logger.heartbeat(activity="writing results")
+    trainer.logger.alive()
+    trainer.logger.write_status(activity="writing results")
     timing = trainer.timer.report()
     with writing("the results", run.path):
         _export(run, trainer)
         if trainer.dist.is_main:
-            _write_predictions(run, trainer, results)
+            names = _write_predictions(run, trainer, results)
             if trainer.logger.trackers:
                 trainer.logger.trackers.finish(trainer.state.timed_samples, trainer.state.timed_seconds)
-            write_json(run.summary, _summary(run, trainer, results, step) | timing)
+            summary = _summary(run, trainer, results, step) | timing
+            if read_json(run.attempt).get("keep_timing"):  # How it was trained is in the summary of that attempt.
+                summary = read_json(run.summary) | {key: summary[key] for key in ("model_step", "eval", "splits")}
+            write_json(run.summary, summary)
+            list_outputs(run.path, [*names, run.summary.name, f"{run.model.name}/{CHECKSUMS}"])

@@ -12,6 +12,7 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
+from ..common.cache import reading_whole
 from ..common.errors import TrainnbError
 from ..config.changes import phases
 from ..config.job import Job
@@ -24,6 +25,7 @@ from .batches import Phase
 from .checkpoint.manager import CheckpointManager, initial_weights, load_buffers, restore
 from .engines.base import Engine, Weights
 from .engines.ddp import TorchEngine
+from .evaluation import try_test_splits
 from .metrics.logger import MetricsLogger
 from .metrics.timing import Timer
 from .results import finish
@@ -83,7 +85,8 @@ def run_training(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, lo
     dist = init_distributed(rank, workers, device.backend, timedelta(minutes=job.hang_timeout_minutes + 10))
     if workers != attempt["workers"]:
         raise TrainnbError(f"{attempt['workers']} workers were planned, but {workers} were started.", field="processes")
-    every = make_phases(job, run.path, workers, attempt.get("micro_batch_sizes"))
+    with reading_whole(attempt.get("occasion")):
+        every = make_phases(job, run.path, workers, attempt.get("micro_batch_sizes"))
     checkpoint = Checkpoint.open(Path(attempt["checkpoint"])) if attempt["checkpoint"] else None
     weights, stored = initial_weights(job, every[0].task, checkpoint)
     engine = _make_engine(run, every[0], device, weights, dist)
@@ -95,6 +98,8 @@ def run_training(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, lo
     try:
         if stored:
             load_buffers(engine, stored, logger.note)
+        if every[-1].task.unchecked_splits and job.final_evaluation and state.step < every[-1].end:
+            try_test_splits(every[-1], engine)
         checkpoints = CheckpointManager(run, job, engine, dist, logger.heartbeat)
         timer = Timer(job, run, dist, device, state.step)
         own = checkpoint is not None and checkpoint.path.parent == run.checkpoints
@@ -112,13 +117,14 @@ def run_training(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, lo
         gc.freeze()  # What exists now stays, so collections during training need not look at it.
         gc.set_threshold(2000)
         dist.barrier()
-        watchdog.begin(job.hang_timeout_minutes * 60)
+        watchdog.begin(job.hang_timeout_minutes * 60, is_main=dist.is_main)
         logger.write_status(activity="training")
         try:
             trainer.train()
             finish(run, trainer)
             end = {"state": "finished", "reason": None}
         except Stop:
+            logger.write_status(activity="saving")
             checkpoints.wait()
             end = {"state": "stopped", "reason": next(filter(None, dist.gather(watchdog.stop_reason)), None)}
     except BaseException:

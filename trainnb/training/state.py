@@ -25,6 +25,7 @@ class TrainState:
     evaluated_step: int | None = None
     scores_before: dict[str, Any] | None = None
     best_scores: list[float] = field(default_factory=list)
+    best_step: int | None = None
     evaluations_since_best: int = 0
     timed_on: int = 0
     """The number of workers that the three totals below were measured on."""
@@ -36,6 +37,7 @@ class TrainState:
         """Take in the monitored score of an evaluation. True if it is among the `keep_best`."""
         place = sum(badness(best, job) <= badness(score, job) for best in self.best_scores)
         self.evaluations_since_best = self.evaluations_since_best + 1 if place else 0
+        self.best_step = self.best_step if place else self.step
         self.best_scores.insert(place, score)
         del self.best_scores[job.checkpoints.keep_best :]
         return place < job.checkpoints.keep_best

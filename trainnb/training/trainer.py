@@ -8,6 +8,7 @@ __all__ = ['MAX_OVERFLOWS_IN_A_ROW', 'Stop', 'is_due', 'Trainer']
 # %% ../../nbs/training/trainer.ipynb #ffa04217
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ from ..config.job import Interval
 from ..config.schedules import learning_rate
 from ..data.order import derive_seed
 from ..rundir.metrics import scalars
+from ..tasks.base import seed_globals
 from .batches import MicroBatch, Phase, StepDataset, prefetch
 from .checkpoint.manager import CheckpointManager
 from .engines.base import Engine
@@ -47,9 +49,10 @@ class _Update:
     grad_norm: Tensor
 
 
-def _not_finite(what: str, step: int) -> TrainnbError:
+def _not_finite(what: str, step: int, *, saved: bool = False) -> TrainnbError:
+    kept = "That update has a checkpoint" if saved else "Nothing was saved from there on"
     return TrainnbError(
-        f"{what} is not finite at update {step}. Nothing was saved from there on. To go on from a checkpoint with a "
+        f"{what} is not finite at update {step}. {kept}. To go on from a checkpoint with a "
         "lower learning_rate, start a new job with branch_from."
     )
 
@@ -109,7 +112,8 @@ class Trainer:
             self._save(None, resumable=True)
             raise
         finally:
-            self.logger.status["step"] = self.state.step
+            with suppress(TrainnbError):  # A full disk is not to hide the error that is on its way.
+                self.logger.write_status(step=self.state.step)
 
     def _train_phase(self, phase: Phase) -> None:
         steps = range(self.state.step + 1, phase.end + 1)
@@ -151,7 +155,7 @@ class Trainer:
             self.checkpoints.prune()
         if step == phase.after + 1:
             self.engine.optimizer_steps = 0  # A phase keeps the moments, and starts their bias correction again.
-        torch.manual_seed(derive_seed(self.job.seed, "dropout", step, self.dist.rank))
+        seed_globals(derive_seed(self.job.seed, "dropout", step, self.dist.rank))
         total = torch.zeros(len(weights), device=self.engine.device.torch)
         for item in micro_batches:
             with self.engine.accumulating(last=item is micro_batches[-1]):
@@ -214,6 +218,12 @@ class Trainer:
         boundary = phase.task.evaluate_first and not self.done if step == 0 else step == phase.end or self.done
         due = is_due(phase.job.eval_every, phase, step) or boundary and self.job.final_evaluation
         due = due and state.evaluated_step != step and "validation" in phase.task.splits
+        if due and step == phase.end and self._save(None, resumable=True):  # First, since evaluation can fail.
+            score, _ = self._validate()
+            self.logger.write_status(activity="saving")
+            self.checkpoints.add_score(state, score)
+            self.logger.write_status(activity="training")
+            return True
         score, among_best = self._validate() if due else (None, False)
         save = save or self.done or step == phase.end or is_due(phase.job.checkpoint_every, phase, step)
         if save or among_best:
@@ -228,7 +238,7 @@ class Trainer:
         scores = scalars(self.validation.scores or {})
         for name in {"loss", monitor or "loss"} & scores.keys():
             if not math.isfinite(scores[name]):
-                raise _not_finite(f"The validation {name}", step)
+                raise _not_finite(f"The validation {name}", step, saved=0 < step == self.saved_step)
         self.state.evaluated_step = step
         self.logger.log({"step": step, "eval": scores})
         if step == 0:
@@ -246,17 +256,22 @@ class Trainer:
             if self.dist.any(self.watchdog.stop_reason is not None):
                 raise Stop
 
+        self.logger.write_status(step=self.state.step, activity=f"evaluating {split}")
+        seed_globals(derive_seed(self.job.seed, "evaluation", split, self.dist.rank))
         self.phase.task.at_step(step)
         with self.timer.part("evaluation"):
             return evaluate(self.phase, split, self.engine, self.dist, between)
 
-    def _save(self, score: float | None, *, resumable: bool) -> None:
+    def _save(self, score: float | None, *, resumable: bool) -> bool:
+        """Whether there was anything to save. A finite score shows that an fp16 overflow has spared the weights."""
         self._read_updates()
-        unchanged = self.state.step == self.saved_step and score is None
-        if unchanged or not self.state.step or not self.loss_is_finite:
-            return
-        self.logger.heartbeat(activity="saving")
+        if not self.state.step or score is None and (self.state.step == self.saved_step or not self.loss_is_finite):
+            return False
+        self.logger.alive()
+        self.logger.write_status(activity="saving")
         with self.timer.part("checkpoint"):
             self.checkpoints.save(self.state, score, resumable=resumable)
+        self.logger.write_status(activity="training")
         if resumable:
             self.saved_step = self.state.step
+        return True

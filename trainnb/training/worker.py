@@ -8,6 +8,7 @@ __all__ = ['describe_error', 'main']
 # %% ../../nbs/training/worker.ipynb #84946f72
 import faulthandler
 import gc
+import logging
 import os
 import socket
 import sys
@@ -33,6 +34,17 @@ def _log_to(path: os.PathLike[str]) -> int:
     return former
 
 
+class _Notes(logging.Handler):
+    """Shows the user what trainnb logs in a worker, such as that it has rebuilt a cache."""
+
+    def __init__(self, run: RunDir) -> None:
+        super().__init__(logging.WARNING)
+        self.run = run
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.run.note(record.getMessage())
+
+
 def describe_error(error: BaseException) -> str:
     """A user's mistake as its message, and anything else with its traceback."""
     return str(error) if isinstance(error, TrainnbError) else "".join(traceback.format_exception(error)).rstrip()
@@ -49,6 +61,7 @@ def main(folder: str) -> None:
         number = rank.rank
         join_as_worker(run)
         former = _log_to(run.rank_log(number))
+        logging.getLogger("trainnb").addHandler(_Notes(run))
         print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} rank {number} is process {os.getpid()} on {socket.gethostname()}")
         if read_json(run.attempt).get("selftest"):  # For `trainnb doctor`.
             from trainnb.training.selftest import run_selftest

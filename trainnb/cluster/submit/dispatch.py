@@ -118,7 +118,7 @@ class SubmitRequest:
         write_atomically(snapshot.script, self.script)
         submission.forget()
         terms = {"after": [str(run.path) for run in self.after], "trains": self.trains, "slurm": self.asked is not None}
-        write_json(submission.terms, terms)
+        write_json(submission.terms, {**terms, "home": self.run.home()})
         if self.redo or self.run.read_status()["state"] != "finished":
             self.run.update_status(state="queued", reason=None, error=None, activity=None)
 

@@ -38,7 +38,12 @@ class Submission:
 
     @property
     def job_id(self) -> str | None:
-        return read_json(self.ticket).get("job_id")
+        return None if self.is_copy else read_json(self.ticket).get("job_id")
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it was another folder that was submitted, and this one is a copy of that."""
+        return self.run.was_copied(read_json(self.terms))
 
     def note(self, **changes: Any) -> None:
         write_json(self.attempts, {**read_json(self.attempts), **changes})
@@ -50,7 +55,7 @@ class Submission:
     def state(self) -> JobState | None:
         """In Slurm's words, also for a detached process. None if the run was not submitted."""
         ticket, attempts = read_json(self.ticket), read_json(self.attempts)
-        if not ticket:
+        if not ticket or self.is_copy:
             return None
         if not ticket.get("job_id"):
             if attempts.get("ended") or lock.process_lives(ticket["process"]) is False:
@@ -100,7 +105,9 @@ def current_status(run: RunDir) -> dict[str, Any]:
     submission = Submission(run)
     job_id, job = submission.job_id, submission.state()
     if job is None:
-        return lock.live_status(run)
+        status = lock.live_status(run)
+        never_queued = status["state"] == "queued" and submission.is_copy
+        return {**status, "state": "stopped", "reason": "a copy of a submitted run"} if never_queued else status
     status = {**run.read_status(), "job_id": submission.job_id}
     if job.state == "UNKNOWN":
         return {**status, **lock.live_status(run), "warning": f"Slurm could not be asked: {job.reason}"}
@@ -151,6 +158,8 @@ def cancel(run: RunDir) -> None:
 def claim(run: RunDir) -> None:
     """Before training here: refuse a run that waits in a queue, and forget a submission that is over."""
     submission = Submission(run)
+    if submission.is_copy:
+        submission.forget()
     if os.environ.get(OWN_RUN) == str(run.path) or (job := submission.state()) is None:
         return
     if not job.ended:

@@ -6,15 +6,26 @@
 __all__ = ['inspect', 'prepare', 'preview']
 
 # %% ../../../nbs/tasks/custom/prepare.ipynb #c2567398
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
-from ...common.errors import TrainnbError
+from ...common.cache import file_key
+from ...common.errors import Finding, TrainnbError
 from ...config.job import Job
 from ...data.splits import choose_splits
 from ...data.summary import DataSummary
+from ...rundir.resume import edited_code_warning, run_dir_of
+from .data.pickling import read_task
 from .settings import Settings
 
 # %% ../../../nbs/tasks/custom/prepare.ipynb #ead517d7
+@lru_cache(maxsize=16)
+def _verify(key: tuple[str, int, int, int]) -> None:
+    """Once for each state of the file, which may hold a whole model."""
+    read_task(Path(key[0]))
+
+
 def inspect(job: Job) -> DataSummary:
     """The splits as `attach` found them."""
     task = job.settings(Settings)
@@ -23,15 +34,18 @@ def inspect(job: Job) -> DataSummary:
     if job.data != task.read_from or not Path(task.code).is_file():
         what = "data has changed" if job.data != task.read_from else f"{task.code} has been deleted"
         raise TrainnbError(f"{what} since {task.name} was attached. Attach it again.", field="task.code")
+    _verify(file_key(Path(task.code)))
     if job.fixed_shapes:
         raise TrainnbError("fixed_shapes cannot pad your task's batches. Pad them in collate.", field="fixed_shapes")
     chosen = choose_splits(job, task.contents)
-    return DataSummary(
+    summary = DataSummary(
         rows={name: one.size(sum(task.contents[source][0] for source in one.sources)) for name, one in chosen.items()},
         fingerprints={
             name: one.fingerprint(task.contents[source][1] for source in one.sources) for name, one in chosen.items()
         },
     )
+    edited = edited_code_warning(run_dir_of(job, summary.fingerprints), job)
+    return replace(summary, findings=(Finding("warning", "task.version", edited),)) if edited else summary
 
 
 def prepare(job: Job) -> None:

@@ -24,6 +24,7 @@ class Settings(TaskSettings):
     version: int | None = setting(None, "The task's declared version.")
     code: str | None = setting(None, "The pickled task, which workers run as code.", "execution", location="path")
     contents: dict[str, tuple[int, str]] = setting({}, "The size and a hash of each split that it gave.", "execution")
+    code_hashes: dict[str, str] = setting({}, "A hash of each part of its code, to notice an edit.", "execution")
     read_from: str | None = setting(None, "The job's `data` when it gave them.", "execution")
 
     def left_to_recipe(self) -> set[str]:

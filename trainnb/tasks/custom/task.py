@@ -8,7 +8,8 @@ __all__ = ['Custom', 'make_task']
 # %% ../../../nbs/tasks/custom/task.ipynb #8e546869
 import json
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,18 +20,33 @@ from torch import Tensor, nn
 
 from ...common.errors import TrainnbError
 from ...config.job import Job
-from ...data.order import Indices
+from ...data.order import Indices, derive_seed
 from ...data.splits import choose_splits
 from ...models.cpu_ops import use_cpu_kernels
 from ...models.huggingface import checkpoint_activations, set_module_dropout
-from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task
-from .base import CustomTask
+from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task, seed_globals
+from .base import ROW_GENERATORS, CustomTask
 from .data.contents import contents
 from .data.pickling import load_task
+from .export import check_fit, is_peft, merge_adapter, save_config
 from .settings import Settings
 
 # %% ../../../nbs/tasks/custom/task.ipynb #b4af4814
 _COUNTS = "trainnb.counts"
+
+
+@contextmanager
+def _seeded(rows: Indices, at: BatchSeed) -> Iterator[None]:
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    seed_globals(derive_seed(at.seed, "collate", at.step, *rows.tolist()), devices=False)
+    token = ROW_GENERATORS.set(lambda: [at.generator(row) for row in rows])
+    try:
+        yield
+    finally:
+        ROW_GENERATORS.reset(token)
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
 
 
 @dataclass(frozen=True)
@@ -45,7 +61,8 @@ class _Split(Split):
     def batch(self, rows: Indices, batch_seed: BatchSeed | None) -> Batch:
         starts = np.cumsum([0, *map(len, self.sources)])
         places = zip(np.searchsorted(starts, self.chosen[rows], "right") - 1, self.chosen[rows], strict=True)
-        batch = self.task.collate([self.sources[source][int(row - starts[source])] for source, row in places])
+        with _seeded(rows, batch_seed or BatchSeed(self.task.job.seed, epoch=-1, step=0)):
+            batch = self.task.collate([self.sources[source][int(row - starts[source])] for source, row in places])
         if not isinstance(batch, Mapping):
             raise TrainnbError(f'collate gave a {type(batch).__name__}. Give a dictionary, as in {{"x": x, "y": y}}.')
         counted = self.task.targets(batch)
@@ -73,6 +90,8 @@ def _as_json(value: Any) -> Any:
 class Custom(Task):
     """Adapts a `CustomTask`."""
 
+    unchecked_splits = True
+
     def __init__(self, task: CustomTask) -> None:
         self.task, job = task, task.job
         data = task.data()
@@ -84,8 +103,7 @@ class Custom(Task):
         for name, selection in choose_splits(job, data).items():
             sources = [data[source] for source in selection.sources]
             self.splits[name] = _Split(task, sources, selection.rows(sum(map(len, sources))))
-        for seed in (torch.manual_seed, np.random.seed, random.seed):  # Workers never exchange their first weights.
-            seed(job.seed % 2**32)
+        seed_globals(job.seed % 2**32)  # Workers never exchange their first weights.
         if not isinstance(model := task.model(), nn.Module):
             raise TrainnbError(f"model gave a {type(model).__name__}. Give a torch module.")
         self._model = _adjust(model, job)
@@ -117,19 +135,18 @@ class Custom(Task):
         return [{**share, "line": json.loads(json.dumps(dict(line), default=_as_json))} for line in lines]
 
     def score(self, split: str, records: list[Record]) -> dict[str, Any]:
-        return {
-            "loss": sum(record["loss"] for record in records) / max(1, sum(record["targets"] for record in records))
-        }
+        loss, targets = (sum(record[key] for record in records) for key in ("loss", "targets"))
+        return {"loss": loss / max(1, targets) if targets or loss else None}
 
     def prediction(self, split: str, row: int, record: Record) -> Record:
         return {"id": row, **record["line"]}
 
     def export(self, folder: Path) -> None:
-        config: Any = getattr(self._model, "config", None)
-        if hasattr(config, "save_pretrained"):
-            config.architectures, config.dtype = [type(self._model).__name__], "float32"
-            config.save_pretrained(folder)
+        save_config(self._model, folder)
         self.task.export(folder)
+
+    def complete_export(self, folder: Path) -> str | None:
+        return is_peft(self._model) and merge_adapter(self.task.model(), folder) or check_fit(folder)
 
 
 def _own(inputs: dict[str, Any]) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ...common.checksums import describe_file
 from ...common.errors import TrainnbError
-from ...rundir.checkpoints import describe_file
 from ...rundir.files import write_json
 from ..engines.base import MOMENTS, Engine
 from ..runtime.distributed import DistContext
@@ -83,6 +83,7 @@ class SafetensorsReader:
     def __init__(self, files: Iterable[Path]) -> None:
         self.where: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.close()
         for path in files:
             try:
                 with safe_open(path, "pt") as file:
@@ -91,12 +92,20 @@ class SafetensorsReader:
             except SafetensorError as error:
                 raise TrainnbError(f"{path} is damaged: {error}.") from None
 
+    def close(self) -> None:
+        """Let go of the file that was read last."""
+        self._open: tuple[Path, Any] | None = None
+        self._bytes_read = 0
+
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if self.shapes.get(name) != shape:
             found = f"has the shape {self.shapes[name]}" if name in self.shapes else "is not"
             folder = next(iter(self.where.values())).parent
             raise TrainnbError(f"The model's {name}, of shape {shape}, {found} in {folder}. It is another model's.")
-        # A copy, and the file closed again: a mapping would keep all that was ever read in this process's memory.
-        with safe_open(self.where[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-            return tensor.clone()
+        # An open file keeps all that was read from it in this process's memory, so it is not kept for ever.
+        if self._open is None or self._open[0] != self.where[name] or self._bytes_read > 2**28:
+            self.close()
+            self._open = self.where[name], safe_open(self.where[name], "pt")
+        tensor: Tensor = self._open[1].get_tensor(name)
+        self._bytes_read += tensor.nbytes
+        return tensor.clone()

@@ -18,7 +18,7 @@ from torch import Tensor
 from ...common.atomic import flush_to_disk
 from ...common.errors import TrainnbError
 from ...config.job import Job
-from ...rundir.checkpoints import Checkpoint, checkpoint_name, commit, partial_folder, prune
+from ...rundir.checkpoints import Checkpoint, amend, checkpoint_name, commit, partial_folder, prune
 from ...rundir.files import RunDir
 from ...rundir.resume import starting_weights
 from ...tasks.base import Task
@@ -91,6 +91,18 @@ class CheckpointManager:
         if resumable:
             self.saved_at = time.monotonic()
 
+    def add_score(self, state: TrainState, score: float | None) -> None:
+        """Note an evaluation in the checkpoint that was saved just before it."""
+        root, monitor = self.run.checkpoints, self.job.checkpoints.monitor
+        before, name = (checkpoint_name(state.step, monitor, one, resumable=True) for one in (None, score))
+        self.wait()
+        if self.dist.is_main:
+            with writing(f"the checkpoint {name}", root):
+                amend(Checkpoint.open(root / before), name, {"progress": asdict(state), "score": score})
+                self.run.update_status(checkpoint=name)
+        self.dist.barrier()
+        self.unpruned = True
+
     def prune(self) -> None:
         """Delete what is no longer kept. To be called once no worker is `flushing`."""
         if self.unpruned and self.dist.is_main:
@@ -138,6 +150,7 @@ def load_buffers(engine: Engine, stored: SafetensorsReader, note: Callable[[str]
         note(f"Warning: this model has no place for {len(surplus)} of the stored tensors, such as {surplus[0]}.")
     for name in engine.shapes.keys() - engine.parameters.keys() - set(missing):
         engine.set_full_tensor(name, stored(name, engine.shapes[name]))
+    stored.close()
 
 
 def restore(engine: Engine, checkpoint: Checkpoint) -> TrainState:

@@ -8,6 +8,7 @@ __all__ = ['STOP_SIGNALS', 'Watchdog']
 # %% ../../../nbs/training/runtime/watchdog.ipynb #84946f72
 import faulthandler
 import os
+import select
 import signal
 import sys
 import threading
@@ -20,7 +21,7 @@ from ...rundir.lock import HEARTBEAT_TIMEOUT_SECONDS, ORPHAN_GRACE_SECONDS, STAR
 
 # %% ../../../nbs/training/runtime/watchdog.ipynb #558a1ae6
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-_PERIOD = 0.2
+_PERIOD, _QUIET_PERIOD = 0.2, 5.0
 
 
 class Watchdog:
@@ -31,17 +32,22 @@ class Watchdog:
         self.stop_reason: str | None = None
         self.hang_seconds: float | None = None
         self.launcher = read_json(run.heartbeat)
-        self.silence = 0.0
+        self.silence, self.period = 0.0, _PERIOD
 
     def start(self) -> None:
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
         faulthandler.dump_traceback_later(START_UP_SECONDS)
-        threading.Thread(target=self._watch, daemon=True).start()
+        # Python runs a handler only once the main thread is back from C. The pipe hears of the signal at once.
+        signals, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+        threading.Thread(target=self._watch, args=(signals,), daemon=True).start()
 
-    def begin(self, hang_seconds: float) -> None:
+    def begin(self, hang_seconds: float, *, is_main: bool) -> None:
         """Training begins."""
-        self.hang_seconds = hang_seconds
+        self.hang_seconds, self.period = hang_seconds, _PERIOD if is_main else _QUIET_PERIOD
         self.alive()
 
     def alive(self) -> None:
@@ -59,7 +65,7 @@ class Watchdog:
             return True
         now = read_json(self.run.heartbeat)
         # Counted in turns, not by the clock: a job that was suspended has missed no heartbeat.
-        self.silence = self.silence + _PERIOD if not lives and now in ({}, self.launcher) else 0
+        self.silence = self.silence + self.period if not lives and now in ({}, self.launcher) else 0
         self.launcher = now or self.launcher
         return self.silence > HEARTBEAT_TIMEOUT_SECONDS
 
@@ -67,14 +73,20 @@ class Watchdog:
         """Whether a later attempt has the directory, so that this worker must not write another byte to it."""
         return read_json(self.run.heartbeat).get("id", self.launcher.get("id")) != self.launcher.get("id")
 
-    def _watch(self) -> None:
+    def _watch(self, signals: int) -> None:
         deadline = float("inf")
-        while time.monotonic() < deadline:
-            time.sleep(_PERIOD)
+        while (left := deadline - time.monotonic()) > 0:
+            if select.select([signals], [], [], min(self.period, left))[0]:
+                for number in set(os.read(signals, 256)) & set(STOP_SIGNALS):
+                    self._on_signal(number, None)
             with suppress(OSError):
                 if self.run.errors() or self.is_superseded():
                     break
-                self.stop_reason = self.stop_reason or self.run.stop_reason()
+                asked = self.run.stop_reason()
+                self.stop_reason = self.stop_reason or asked
+                if self.stop_reason and not asked and deadline == float("inf"):
+                    with suppress(OSError):  # So that the launcher ends the workers if they are stuck.
+                        self.run.request_stop(self.stop_reason)
                 if deadline == float("inf") and self.launcher_is_gone():
                     self.stop_reason = self.stop_reason or "its kernel is gone"
                     deadline = time.monotonic() + ORPHAN_GRACE_SECONDS
