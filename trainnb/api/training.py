@@ -30,7 +30,7 @@ from ..config.schedules import learning_rate
 from ..data.hub import pretrained_folder
 from ..rundir.checkpoints import Checkpoint, best_checkpoint
 from ..rundir.environment import describe_environment
-from ..rundir.files import MODEL_NOTE, RunDir, to_json, write_json
+from ..rundir.files import MODEL_NOTE, RunDir, read_json, to_json, write_json
 from ..rundir.lock import exclusive
 from ..rundir.outputs import require_whole_model, summary_is_whole
 from ..rundir.placement import place_checkpoints
@@ -97,7 +97,8 @@ def _begin(run: RunDir, check: Check, occasion: str) -> None:
     else:
         run.deepspeed.unlink(missing_ok=True)
     attempt = {"checkpoint": checkpoint and str(checkpoint.path), "workers": check.plan.workers}
-    attempt |= {"occasion": occasion, "repair": bool(damage), "keep_timing": bool(damage) and summary_is_whole(run)}
+    trained = bool(damage) or read_json(run.summary).get("steps") == step == check.total_steps
+    attempt |= {"occasion": occasion, "keep_timing": trained and summary_is_whole(run)}
     write_json(run.attempt, {**attempt, "micro_batch_sizes": [plan.micro_batch_size for plan in check.plan.each_phase]})
     with open(run.environment, "a", encoding="utf-8") as file:
         file.write(to_json({**describe_environment(), "step": step, "plan": check.plan.as_dict()}))

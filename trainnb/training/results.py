@@ -69,7 +69,7 @@ def _export(run: RunDir, trainer: Trainer) -> None:
         _load_back(partial, trainer.job.task.kind)
         list_outputs(partial)
         trainer.logger.heartbeat()
-        if run.model.exists() and read_json(run.attempt).get("repair") and model_damage(run.model):
+        if run.model.exists() and model_damage(run.model):
             run.note(f"The former {run.model.name}/ is set aside as {set_aside(run.model).name}/.")
         elif run.model.exists():
             remove(run.model)
