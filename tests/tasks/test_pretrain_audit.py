@@ -77,7 +77,7 @@ def test_held_out_rows_under_other_masks_and_copied_shards(tmp_path):
 def test_shards_that_are_missing_or_ignored(tmp_path):
     job = pretrain_job(write_shards(tmp_path, sizes=(12, 12, 12, 12)))
     (tmp_path / "wiki_training_2.hdf5").rename(tmp_path / "wiki_train_2.hdf5")
-    assert "1 of the numbers 0 to 3 are missing: 2" in said(job)
+    assert "1 missing, by number: 2" in said(job)
     assert "Not part of the corpus: wiki_train_2.hdf5" in said(job)
 
 
@@ -89,7 +89,7 @@ def test_text_shards_that_do_not_add_up_or_cannot_be_read(tmp_path):
     assert "c4-train.00000-of-00003.jsonl" in said(job, "error") and "legacy_reading" in said(job, "error")
     (tmp_path / "books.jsonl.zst").write_bytes(b"")
     job = trainnb.change(job, {"legacy_reading": True})
-    assert said(job, "error") == "" and "2 of 3 are there" in said(job) and "books.jsonl.zst" in said(job)
+    assert said(job, "error") == "" and "there are 2 of 3" in said(job) and "books.jsonl.zst" in said(job)
 
 
 def test_a_tokenizer_that_outgrows_the_model(tmp_path):

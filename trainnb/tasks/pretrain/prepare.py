@@ -20,9 +20,9 @@ from ...common.html import facts_html
 from ...config.job import Job
 from ...data.reading import Reading
 from ...data.summary import DataSummary, data_source, remembered
+from ...data.tables.names import check_shards
 from ...data.wordpiece import WordPiece, read_wordpiece
 from ...rundir.files import RunDir
-from .audit.numbering import numbering_findings
 from .audit.shards import shard_findings
 from .audit.text import text_findings
 from .data.corpus import tokenizer_key, trained_tokenizer
@@ -104,11 +104,8 @@ def load(job: Job, run: Path | None = None) -> Prepared:
     splits = (
         shard_splits(data, files, settings, trains=job.max_steps != 0) if sharded else text_splits(data, files, reading)
     )
-    used = sorted(file for part in splits.values() for file in part) if files != [data] else []
-    counted = [file for file in files if is_shard(file)] if sharded and used else used
-    numbering = list(numbering_findings(counted, legacy=job.legacy_reading))
-    if errors := [finding.message for finding in numbering if finding.level == "error"]:
-        raise TrainnbError(errors[0], field="data")
+    if sharded and files != [data]:  # Text files were checked as they were chosen.
+        check_shards([file for file in files if is_shard(file)], reading)
     if (vocabulary := given_tokenizer(job, text)) and kept:
         vocabulary.save(kept)
     if not sharded:
@@ -122,7 +119,7 @@ def load(job: Job, run: Path | None = None) -> Prepared:
             "Set task.tokenizer to the one that the shards were made with.",
             field="task.tokenizer",
         )
-    prepared.source.findings.extend([*numbering, *file_findings(data, files, splits, settings)])
+    prepared.source.findings.extend([*reading.findings, *file_findings(data, files, splits, settings)])
     return prepared
 
 
