@@ -10,6 +10,7 @@ import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from .progress import tell
@@ -25,7 +26,7 @@ from ..cluster.submit.recipe import Recipe, read_recipe
 from ..cluster.submit.status import Submission, is_active
 from ..common.errors import TrainnbError
 from ..config.display import differing_fields, format_value, leaves
-from ..config.files import job_yaml, load_job
+from ..config.files import job_yaml, load_job, read_yaml
 from ..config.job import Job
 from ..config.plan import Layout
 from ..config.presets import apply_parameters
@@ -116,10 +117,16 @@ def make_request(
     ), finished
 
 
-def _changes(then: Job, now: Job) -> list[str]:
+_RETUNED = {"tf32": True, "loader_workers": "auto", "micro_batch_size": "auto"}
+"""What presets have gained since 0.1. The command that queued a run then gives these now, and means the same run."""
+
+
+def _changes(queued: Path, now: Job) -> list[str]:
     """Every field that differs, the layout and the length too."""
+    then = load_job(queued)
     old, new = leaves(then), leaves(now)
-    paths = differing_fields([then, now])
+    retuned = {} if "tf32" in read_yaml(queued) else _RETUNED
+    paths = [path for path in differing_fields([then, now]) if (path, new[path]) not in retuned.items()]
     return [f"{path} was {format_value(old[path])} and is now {format_value(new[path])}" for path in paths]
 
 
@@ -127,7 +134,7 @@ def needs_dispatch(request: SubmitRequest, finished: bool) -> bool:
     """Whether the request needs sending. A run that is finished, queued or running is left as it is."""
     if is_active(request.run) and not finished:
         queued = Snapshot(request.run).job
-        if Submission(request.run).ticket.exists() and (changed := _changes(load_job(queued), request.job)):
+        if Submission(request.run).ticket.exists() and (changed := _changes(queued, request.job)):
             message = f"This run is under way with other settings: {'; '.join(changed)}."
             advice = f"Submit again after:\n  trainnb cancel {shlex.quote(str(request.run.path))}"
             raise TrainnbError(f"{message} {advice}", field="run_dir")
