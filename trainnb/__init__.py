@@ -1,6 +1,6 @@
 """Training jobs as notebooks. The names in `__all__` are public; everything else is internal."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 from importlib import import_module
 from typing import Any

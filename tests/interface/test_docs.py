@@ -64,7 +64,7 @@ NOT_CODE = {
     r"\w+ slots=": ("a hostfile", lambda text: parse_hosts(text, "hostfile", 8)),
     r"\[project\.entry-points": ("a piece of the pyproject.toml of the toy task", is_in_the_toy_package),
     r"container:": ("a site profile", lambda text: make_profile(yaml.safe_load(text))),
-    r"path,text": ("a manifest", None),
+    r"path,(start,end,)?text": ("a manifest", None),
     r'"save_total_limit": ': ("two entries of a table in the source", lambda text: compile(f"{{{text}}}", "", "eval")),
 }
 

@@ -88,6 +88,10 @@ def test_a_run_resumes_at_the_boundary(job, whole, tmp_path):
     assert "Resuming from update 20:" in (folder / "logs" / "events.log").read_text()
 
 
+GROUPS = []
+"""Kept alive: freeing a gloo group waits for its threads, and one of them may still want the GIL for the hook."""
+
+
 @pytest.mark.parametrize("precision, dtype", [("fp16", torch.float16), ("bf16", torch.bfloat16)])
 def test_gradients_are_sent_once_an_update_in_half_precision(precision, dtype, tmp_path, monkeypatch):
     """DistributedDataParallel on a real process group, of one."""
@@ -95,6 +99,7 @@ def test_gradients_are_sent_once_an_update_in_half_precision(precision, dtype, t
     task, sent, reduce = make_task(job, tmp_path), [], dist.all_reduce
     monkeypatch.setattr(dist, "all_reduce", lambda tensor, **more: sent.append(tensor) or reduce(tensor, **more))
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    GROUPS.append(dist.group.WORLD)
     try:
         engine = TorchEngine(task, job, select_device("cpu", 0), task.initial_weight, workers=2)
         for row in range(3):

@@ -25,8 +25,9 @@ from ..cluster.submit.dispatch import SubmitRequest, dispatch, layout_to_submit
 from ..cluster.submit.recipe import Recipe, read_recipe
 from ..cluster.submit.status import Submission, is_active
 from ..common.errors import TrainnbError
+from ..common.yaml_files import read_yaml
 from ..config.display import differing_fields, format_value, leaves
-from ..config.files import job_yaml, load_job, read_yaml
+from ..config.files import job_yaml, load_job
 from ..config.job import Job
 from ..config.plan import Layout
 from ..config.presets import apply_parameters

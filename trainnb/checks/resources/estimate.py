@@ -89,7 +89,7 @@ _FILE_BYTES = 2**30
 """Checkpoints are written in files of about this size, and a worker holds two at most."""
 
 
-def _state(layers: list[LayerCost], job: Job, workers: int) -> tuple[Memory, Memory]:
+def _state(layers: list[LayerCost], job: Job, workers: int, accumulates: bool) -> tuple[Memory, Memory]:
     """What is on the device, and what is offloaded."""
     every = count_parameters(layers)
     trained = count_parameters(cost for cost in layers if not cost.frozen)
@@ -106,7 +106,8 @@ def _state(layers: list[LayerCost], job: Job, workers: int) -> tuple[Memory, Mem
     offload, host = job.deepspeed, Memory()
     device, host = (device, host + weights) if offload.offload_parameters else (device + weights, host)
     device, host = (device, host + update) if offload.offload_optimizer else (device + update, host)
-    gradients = Memory(gradients=value * (trained if job.zero_stage == 1 else share))
+    # Several micro-batches add up in fp32.
+    gradients = Memory(gradients=(4 if accumulates else value) * (trained if job.zero_stage == 1 else share))
     return (
         (device, host + gradients) if offload.offload_optimizer and job.zero_stage != 1 else (device + gradients, host)
     )
@@ -155,7 +156,7 @@ def estimate(
     training, evaluation = _activations(layers, job, cpu)
     scored = min(job.eval_batch_size, job.eval_batch_size if evaluated is None else -(-evaluated // plan.workers))
     scored *= job.final_evaluation or job.eval_every != 0
-    device, host = _state(layers, job, plan.workers)
+    device, host = _state(layers, job, plan.workers, plan.accumulation_steps > 1)
     if job.max_steps == 0:
         device, training = Memory(weights=device.weights, optimizer=device.optimizer / 3 * bool(plan.zero_stage)), 0
     activations = max(training * micro, evaluation * scored)

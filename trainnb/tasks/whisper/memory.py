@@ -35,7 +35,7 @@ def layer_costs(job: Job, config: Mapping[str, Any], length: float | None, cpu: 
     front = linear_size(3 * bins, width) + linear_size(3 * width, width) + 2 * width
     encoder = LayerCost(
         attention_size(width) - width + feed_forward_size(width, encoder_inner),
-        (8 * width + (2 - job.fast_path) * encoder_inner) * frames,
+        (8 * width + (2 - (job.fast_path and cpu)) * encoder_inner) * frames,
         2 * masks * frames,
         heads * frames**2,
         boundary=width * frames,
