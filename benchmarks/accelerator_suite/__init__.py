@@ -1,0 +1,1 @@
+"""The parts of `accelerator.py`. A new case or variant is an entry in `cases.CASES`."""
