@@ -11,7 +11,7 @@ from common import rate, updates
 import trainnb
 
 from .runner import Figures
-from .workload import EPOCHS
+from .workload import EPOCHS, release_gpu_memory
 
 SAVE_EVERY, REPEATED = 10, 3
 """The first repeated loss shows that weights, data and dropout came back, and later ones that the optimizer did."""
@@ -52,6 +52,7 @@ def _train_until_killed(job: trainnb.Job) -> dict[int, float]:
 
 
 def kill_and_resume(job: trainnb.Job) -> Figures:
+    release_gpu_memory()
     check = trainnb.check(job)
     check.require()
     lost = _train_until_killed(job)

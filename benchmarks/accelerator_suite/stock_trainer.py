@@ -1,6 +1,5 @@
 """transformers' Trainer at its best: bf16, TF32, fused AdamW, batches grouped by length and made ahead."""
 
-import gc
 import os
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 import trainnb
 
 from .runner import Figures
-from .workload import EPOCHS, Stock
+from .workload import EPOCHS, Stock, release_gpu_memory
 
 
 def time_trainer(
@@ -55,9 +54,8 @@ def time_trainer(
         "disable_tqdm": True,
     }
     arguments = hf.TrainingArguments(str(folder / "trainer"), **settings | changes)
+    release_gpu_memory()
     if gpu:
-        gc.collect()  # The models whose gradients were compared.
-        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     Grouped(stock.model, arguments, stock.collate, stock.examples, callbacks=[Clock()]).train()
     speed = len(stock.examples) / (ends[-1] - ends[-2])

@@ -1,11 +1,13 @@
 """What a task gives the stages: a job for trainnb, and the same work for the stock model."""
 
+import gc
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 import trainnb
@@ -73,3 +75,9 @@ def make_task(job: trainnb.Job, folder: Path) -> Task:
     from trainnb.config.registry import task_module
 
     return task_module(job.task.kind, "task").make_task(job, folder)
+
+
+def release_gpu_memory() -> None:
+    """Give back what the earlier stages left in this process."""
+    gc.collect()
+    torch.cuda.empty_cache()

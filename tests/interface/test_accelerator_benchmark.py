@@ -70,6 +70,21 @@ def test_a_case_that_overruns_is_ended_with_its_workers_and_leaves_time_for_the_
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
+def test_a_wrong_gradient_in_one_tensor_fails_the_comparison(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    workload = import_module("accelerator_suite.tasks.classify").make(tmp_path, small=True)
+
+    def wrong(job):
+        stock = workload.stock(job)
+        stock.model.bert.encoder.layer[0].output.dense.weight.register_hook(lambda gradient: 1.05 * gradient)
+        return stock
+
+    figures = import_module("accelerator_suite.gradients").compare_gradients(workload.job, wrong, tmp_path)
+    assert not figures["passed"]
+    assert figures["fp32"]["loss"] < 1e-6 and figures["fp32"]["worst_tensor"] == pytest.approx(0.05 / 1.05, rel=1e-3)
+
+
 def command(folder, *arguments):
     arguments = [sys.executable, FOLDER / "accelerator.py", "--small", "--json", "results.json", *arguments]
     env = {**os.environ, "HF_HOME": str(folder / "empty")}
