@@ -1,0 +1,130 @@
+"""On fake CUDA tensors, a training forward pass makes no blocking copy and reads no value from the device."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import fake_cuda
+import numpy as np
+import pytest
+import torch
+from fake_cuda import DEVICE
+from pretrain_fixtures import SIZES, pretrain_job, write_shards
+from whisper_fixtures import make_checkpoint, make_corpus, tones
+
+import trainnb
+from trainnb.config.registry import task_module
+from trainnb.models import packed_attention
+from trainnb.tasks.base import BatchSeed
+from trainnb.training.runtime.devices import Device
+
+pytestmark = pytest.mark.slow
+
+FAMILIES = ["bert", "roberta", "xlm-roberta", "camembert", "megatron-bert"]
+PACKED = [*FAMILIES, "pretrain", "pretrain-sums", "whisper-shortened"]
+MODELS = [*PACKED, "whisper-full", "ebranchformer"]
+# Of torch's own operators only CTC has to wait: its kernel copies the lengths to the device, and blocks.
+UNAVOIDABLE = {"ebranchformer": ["ctc_loss"]}
+
+
+@pytest.fixture(scope="module")
+def on_fake_cuda(tmp_path_factory):
+    """Calls a function in the process that has the fake device."""
+    context, folder = multiprocessing.get_context("spawn"), tmp_path_factory.mktemp("guard")
+    with ProcessPoolExecutor(1, context, fake_cuda.install, (folder,)) as pool:
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+@pytest.fixture(scope="module")
+def jobs(tiny_job, tiny_bert, tmp_path_factory):
+    from transformers import AutoConfig, AutoModel, AutoTokenizer
+
+    folder, tokenizer = tmp_path_factory.mktemp("jobs"), AutoTokenizer.from_pretrained(tiny_bert)
+    sizes = {**SIZES, "hidden_size": 16, "max_position_embeddings": 256}
+    jobs = {}
+    for family in FAMILIES:
+        config = AutoConfig.for_model(family, **sizes | {"vocab_size": len(tokenizer), "pad_token_id": 0})
+        AutoModel.from_config(config).save_pretrained(folder / family)
+        tokenizer.save_pretrained(folder / family)
+        jobs[family] = tiny_job(None, model=folder / family)
+    shards, clips = write_shards(folder / "shards"), make_corpus(folder / "clips", tones())
+    jobs["pretrain"] = pretrain_job(shards, architecture=sizes)
+    jobs["pretrain-sums"] = pretrain_job(shards, architecture={**sizes, "layer_norm_large_model": True})
+    whisper = {"task.language": "english", "task.encoder_floor_seconds": 0.2}
+    whisper = trainnb.preset("whisper-tiny", overrides=whisper, model=make_checkpoint(folder / "whisper"), data=clips)
+    jobs["whisper-full"] = trainnb.change(whisper, {"task.shorten_encoder": False})
+    jobs["whisper-shortened"] = trainnb.change(whisper, {"task.shorten_encoder": True})
+    speech = {"encoder_layers": 2, "decoder_layers": 2, "hidden_size": 16, "num_attention_heads": 2}
+    jobs["ebranchformer"] = trainnb.preset("ebranchformer-tiny", overrides={"task.vocab_size": 24}, architecture=speech)
+    return {name: trainnb.change(job, processes=1, device="cpu", dropout=0.1) for name, job in jobs.items()}
+
+
+def watch_loss(job, folder, autocast=None, varlen=False, planted=None):
+    """One ragged batch goes to the device as the engine sends it, and through the task's `loss`."""
+    packed_attention._has_varlen = lambda *_: varlen
+    task = task_module(job.task.kind, "task").make_task(job, folder)
+    model = fake_cuda.move(task.build_model())
+    batch = task.splits["train"].batch(np.arange(5), BatchSeed(job.seed, epoch=0, step=1))
+    if planted:
+        norm = next(module for module in model.modules() if isinstance(module, torch.nn.LayerNorm))
+        norm.register_forward_pre_hook(lambda module, inputs: (PLANTED[planted][0](inputs[0]), None)[1])
+
+    def forward():
+        terms = task.loss(model, Device(DEVICE, "nccl").put(batch.inputs))
+        assert terms.keys() == task.loss_weights.keys()
+        assert all(term.is_cuda and term.requires_grad and term.dtype == torch.float32 for term in terms.values())
+
+    return fake_cuda.watch(forward, autocast=autocast)
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("name", MODELS)
+def test_with_padded_attention(on_fake_cuda, jobs, tmp_path, name, autocast):
+    waits, _ = on_fake_cuda(watch_loss, jobs[name], tmp_path, autocast)
+    assert waits == UNAVOIDABLE.get(name, [])
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+@pytest.mark.parametrize("name", PACKED)
+def test_with_variable_length_attention(on_fake_cuda, jobs, tmp_path, name, dropout):
+    job = trainnb.change(jobs[name], dropout=dropout)
+    waits, operators = on_fake_cuda(watch_loss, job, tmp_path, torch.bfloat16, True)
+    assert waits == []
+    assert operators & {"aten._flash_attention_forward", "torch_attn._varlen_attn"}
+
+
+@pytest.mark.parametrize("name", ["bert", "pretrain-sums", "whisper-shortened", "ebranchformer"])
+def test_with_activation_checkpointing(on_fake_cuda, jobs, tmp_path, name):
+    waits, _ = on_fake_cuda(watch_loss, trainnb.change(jobs[name], activation_checkpointing=True), tmp_path)
+    assert waits == UNAVOIDABLE.get(name, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "reads"), [("bert", True), ("pretrain", True), ("pretrain-sums", False), ("whisper-full", False)]
+)
+def test_without_the_fast_path_only_transformers_reads_its_mask(on_fake_cuda, jobs, tmp_path, name, reads):
+    waits, _ = on_fake_cuda(watch_loss, trainnb.change(jobs[name], fast_path=False), tmp_path)
+    assert waits == ["read by aten._local_scalar_dense.default"] * reads
+
+
+PLANTED = {
+    "item": (lambda x: x.sum().item(), "read"),
+    "if": (lambda x: bool(x.any()), "read"),
+    "tolist": (lambda x: x.tolist(), "read"),
+    "cpu": (lambda x: x.cpu(), "read"),
+    "nonzero": (lambda x: x.nonzero(), "read"),
+    "mask": (lambda x: x[x > 0], "read"),
+    "to": (lambda x: torch.ones(2).to(x.device), "blocking copy"),
+    "pinned": (lambda x: torch.ones(2).pin_memory().to(x.device), "blocking copy"),
+    "tensor": (lambda x: torch.tensor([1, 2], device=x.device), "blocking copy"),
+    "new_tensor": (lambda x: x.new_tensor([1, 2]), "blocking copy"),
+    "copy_": (lambda x: x.new_empty(2).copy_(torch.ones(2)), "blocking copy"),
+    "pageable": (lambda x: torch.ones(2).to(x.device, non_blocking=True), "copy from pageable memory"),
+    "index": (lambda x: x[torch.tensor([0, 0])], "host tensor"),
+}
+
+
+@pytest.mark.parametrize("planted", PLANTED)
+def test_a_planted_wait_is_caught(on_fake_cuda, jobs, tmp_path, planted):
+    (wait,), _ = on_fake_cuda(partial(watch_loss, planted=planted), jobs["bert"], tmp_path)
+    assert wait.startswith(PLANTED[planted][1])
