@@ -2593,6 +2593,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'trainnb/models/speech_layers.py'),
                                               'trainnb.models.speech_layers.split_heads': ( 'models/speech_layers.html#split_heads',
                                                                                             'trainnb/models/speech_layers.py')},
+            'trainnb.models.transfer': { 'trainnb.models.transfer.to_device': ( 'models/transfer.html#to_device',
+                                                                                'trainnb/models/transfer.py')},
             'trainnb.models.weights': { 'trainnb.models.weights.InitialWeights': ( 'models/weights.html#initialweights',
                                                                                    'trainnb/models/weights.py'),
                                         'trainnb.models.weights.InitialWeights.__call__': ( 'models/weights.html#initialweights.__call__',

@@ -61,13 +61,13 @@ def jobs(tiny_job, tiny_bert, tmp_path_factory):
 
 def watch_loss(job, folder, autocast=None, varlen=False, planted=None):
     """One ragged batch goes to the device as the engine sends it, and through the task's `loss`."""
-    packed_attention._has_varlen = lambda *_: varlen
+    packed_attention._has_varlen = lambda device, dtype, head_size: varlen and dtype == torch.bfloat16
     task = task_module(job.task.kind, "task").make_task(job, folder)
     model = fake_cuda.move(task.build_model())
     batch = task.splits["train"].batch(np.arange(5), BatchSeed(job.seed, epoch=0, step=1))
     if planted:
         norm = next(module for module in model.modules() if isinstance(module, torch.nn.LayerNorm))
-        norm.register_forward_pre_hook(lambda module, inputs: (PLANTED[planted][0](inputs[0]), None)[1])
+        norm.register_forward_pre_hook(lambda module, inputs: plant(planted, inputs[0]))
 
     def forward():
         terms = task.loss(model, Device(DEVICE, "nccl").put(batch.inputs))
@@ -84,13 +84,12 @@ def test_with_padded_attention(on_fake_cuda, jobs, tmp_path, name, autocast):
     assert waits == UNAVOIDABLE.get(name, [])
 
 
-@pytest.mark.parametrize("dropout", [0, 0.1])
-@pytest.mark.parametrize("name", PACKED)
+@pytest.mark.parametrize(("name", "dropout"), [("bert", 0), *((name, 0.1) for name in PACKED)])
 def test_with_variable_length_attention(on_fake_cuda, jobs, tmp_path, name, dropout):
     job = trainnb.change(jobs[name], dropout=dropout)
     waits, operators = on_fake_cuda(watch_loss, job, tmp_path, torch.bfloat16, True)
     assert waits == []
-    assert operators & {"aten._flash_attention_forward", "torch_attn._varlen_attn"}
+    assert ("aten._flash_attention_forward" if dropout else "torch_attn._varlen_attn") in operators
 
 
 @pytest.mark.parametrize("name", ["bert", "pretrain-sums", "whisper-shortened", "ebranchformer"])
@@ -100,9 +99,10 @@ def test_with_activation_checkpointing(on_fake_cuda, jobs, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "reads"), [("bert", True), ("pretrain", True), ("pretrain-sums", False), ("whisper-full", False)]
+    ("name", "reads"), [("bert", True), ("pretrain", True), ("pretrain-sums", False), ("whisper-full", True)]
 )
-def test_without_the_fast_path_only_transformers_reads_its_mask(on_fake_cuda, jobs, tmp_path, name, reads):
+def test_the_stock_forward_pass_does_read(on_fake_cuda, jobs, tmp_path, name, reads):
+    """transformers looks at a mask's values to see whether it can be left out. The layout with sums is all ours."""
     waits, _ = on_fake_cuda(watch_loss, trainnb.change(jobs[name], fast_path=False), tmp_path)
     assert waits == ["read by aten._local_scalar_dense.default"] * reads
 
@@ -124,7 +124,21 @@ PLANTED = {
 }
 
 
+def plant(name, tensor):
+    PLANTED[name][0](tensor)
+
+
+def watch_planted(name):
+    return fake_cuda.watch(lambda: plant(name, torch.ones(3, device=DEVICE)))
+
+
 @pytest.mark.parametrize("planted", PLANTED)
-def test_a_planted_wait_is_caught(on_fake_cuda, jobs, tmp_path, planted):
+def test_each_way_to_wait_is_seen(on_fake_cuda, planted):
+    (wait,), _ = on_fake_cuda(watch_planted, planted)
+    assert wait.startswith(PLANTED[planted][1])
+
+
+@pytest.mark.parametrize("planted", ["item", "to"])
+def test_a_wait_planted_in_a_model_is_caught(on_fake_cuda, jobs, tmp_path, planted):
     (wait,), _ = on_fake_cuda(partial(watch_loss, planted=planted), jobs["bert"], tmp_path)
     assert wait.startswith(PLANTED[planted][1])

@@ -21,6 +21,7 @@ from ..data.order import Indices
 from .cpu_ops import use_cpu_kernels
 from .packed_attention import Packing
 from .recompute import recompute
+from .transfer import to_device
 
 # %% ../../nbs/models/bert.ipynb #be2c1be2
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert")
@@ -71,7 +72,7 @@ def first_tokens(lengths: Indices) -> Indices:
 
 
 def _positions(config: Any, input_ids: Tensor, lengths: Indices) -> Tensor:
-    starts = torch.from_numpy(np.repeat(first_tokens(lengths), lengths)).to(input_ids.device)
+    starts = to_device(np.repeat(first_tokens(lengths), lengths), input_ids.device)
     if config.model_type not in _ROBERTAS:
         return torch.arange(len(input_ids), device=input_ids.device) - starts
     counted = (input_ids != config.pad_token_id).long()

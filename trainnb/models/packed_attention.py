@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..data.order import Indices
 from .cpu_ops import dropout
+from .transfer import to_device
 
 # %% ../../nbs/models/packed_attention.ipynb #03e39350
 def _groups(lengths: Indices) -> list[Indices]:
@@ -51,11 +52,11 @@ class _Padded:
             wanted = ends - lengths[group, None, None] + np.arange(max(1, lengths[group].max()))
             sources.append(np.minimum(wanted, ends - 1).clip(0) * heads + np.arange(heads)[:, None])
             used.append((wanted < ends).repeat(heads, 1))
-            self.real.append(torch.from_numpy(wanted < ends).to(device))
+            self.real.append(to_device(wanted < ends, device))
         source, filled = np.concatenate(sources, axis=None), np.flatnonzero(np.concatenate(used, axis=None))
         slots = np.empty_like(filled)
         slots[source[filled]] = filled
-        self._sources, self._slots = torch.from_numpy(source).to(device), torch.from_numpy(slots).to(device)
+        self._sources, self._slots = to_device(source, device), to_device(slots, device)
         self._heads, self._shapes = heads, [group.shape for group in sources]
 
     def split(self, packed: Tensor) -> list[Tensor]:
@@ -120,7 +121,7 @@ class Packing:
             if (np.diff(read) < 0).any():
                 raise ValueError("the tokens to read must be in rising order")
             self._queries = np.diff(np.searchsorted(read, np.cumsum(lengths)), prepend=0)
-            self._read = torch.tensor(read, dtype=torch.int64, device=device)
+            self._read = to_device(np.array(read, dtype=np.int64), device)
 
     def select(self, hidden: Tensor) -> Tensor:
         """The rows of `hidden` that need an output."""
@@ -137,8 +138,7 @@ class Packing:
     @cached_property
     def _bounds(self) -> tuple[Tensor, Tensor, int, int]:
         queries, keys = (
-            torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=self._device)
-            for lengths in (self._queries, self._keys)
+            to_device(np.cumsum([0, *lengths], dtype=np.int32), self._device) for lengths in (self._queries, self._keys)
         )
         return queries, keys, int(self._queries.max()), int(self._keys.max())
 

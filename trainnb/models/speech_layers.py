@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .transfer import to_device
+
 # %% ../../nbs/models/speech_layers.ipynb #e2ca833b
 class FramePacking:
     """Moves sequences of known lengths between the packed and the padded form."""
@@ -20,9 +22,9 @@ class FramePacking:
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.lengths, self.longest = list(lengths), max(lengths)
         real = torch.arange(self.longest) < torch.tensor(self.lengths)[:, None]
-        self.real = real.to(device)
+        self.real = to_device(real, device)
         """(sequences, longest): false at padding."""
-        self.index = real.flatten().nonzero()[:, 0].to(device)
+        self.index = to_device(real.flatten().nonzero()[:, 0], device)
         self.ragged = min(lengths) < self.longest
 
     def pad(self, packed: Tensor) -> Tensor:

@@ -97,6 +97,7 @@ class SpeechSplit(Split):
             "labels": labels,
             "ctc_labels": torch.tensor([token for target in aligned for token in target]),
             "ctc_lengths": [len(target) for target in aligned],
+            "ctc_divisors": torch.tensor([len(target) for target in aligned], dtype=torch.float32),
             "ctc_fits": fits,
         }
         return Batch(inputs, {"ctc_loss": sum(fits), "attention_loss": int((labels != IGNORED).sum())}, sum(frames))

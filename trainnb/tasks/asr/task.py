@@ -72,7 +72,7 @@ class SpeechTask(Task):
         ctc = F.ctc_loss(log_probs, targets, *sizes, self.vocabulary.blank, "none", zero_infinity=True)
         smoothing = self.settings.label_smoothing
         attention = F.cross_entropy(logits.float(), inputs["labels"], reduction="none", label_smoothing=smoothing)
-        return states, ctc_logits, speech, ctc / ctc.new_tensor(lengths), attention
+        return states, ctc_logits, speech, ctc / inputs["ctc_divisors"], attention
 
     def loss(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
         *_, ctc, attention = self._forward(model, inputs)

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from ....models.speech_layers import DepthwiseConv, FramePacking, RelativeAttention, feed_forward, sinusoids
+from ....models.transfer import to_device
 from ..data.architecture import MEL_BINS, Architecture, subsampled
 
 # %% ../../../../nbs/tasks/asr/model/encoder.ipynb #9572066a
@@ -42,7 +43,7 @@ class FrontEnd(nn.Module):
         for length in frames:
             own.append(torch.arange(start, start + subsampled(length)))
             start += (length + 3) // 4
-        output: Tensor = self.project(F.gelu(joined.index_select(0, torch.cat(own).to(features.device))))
+        output: Tensor = self.project(F.gelu(joined.index_select(0, to_device(torch.cat(own), features.device))))
         return output
 
 # %% ../../../../nbs/tasks/asr/model/encoder.ipynb #e175ecdb

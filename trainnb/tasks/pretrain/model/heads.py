@@ -23,6 +23,7 @@ from ....models.bert import embed, encode, first_tokens, run_layers, self_attent
 from ....models.cpu_ops import linear
 from ....models.huggingface import checkpoint_activations
 from ....models.packed_attention import Packing
+from ....models.transfer import to_device
 from ....models.weights import InitialWeights
 from .nvidia_checkpoint import nvidia_weights
 
@@ -120,7 +121,7 @@ class Pretrainer(nn.Module):
             )
         else:
             hidden = encode(self.bert, ids, types, lengths, read, checkpointing=self.checkpointing)
-        hidden = hidden.index_select(0, torch.from_numpy(places).to(ids.device))
+        hidden = hidden.index_select(0, to_device(places, ids.device))
         return hidden[: len(lengths)], hidden[len(lengths) :]
 
     def _padded(self, ids: Tensor, types: Tensor, attention_mask: Tensor | None) -> Tensor:
