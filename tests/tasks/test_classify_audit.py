@@ -60,7 +60,8 @@ def used(job, split):
 
 
 @pytest.mark.parametrize(
-    "marker", ["NA", "NaN", "<NA>", "None", "NULL", "#N/A", "#VALUE!", "#DIV/0!", "\\N", "-", "-99"]
+    "marker",
+    ["NA", "NaN", "<NA>", "None", "NULL", "#N/A", "#VALUE!", "#DIV/0!", "\\N", "-", "-99", "#ЗНАЧ!", "#Н/Д", "####"],
 )
 def test_markers_of_missing_values(make, marker):
     labels = [0, 1, 0, marker] * 5
@@ -72,6 +73,10 @@ def test_markers_of_missing_values(make, marker):
     [
         ["favor", "against", "none"],
         ["NA", "EU", "APAC"],
+        ["NA", "Europe", "Africa"],
+        ["NA", "DE", "FR", "ZA"],
+        ["Washington, DC", "Seattle, Washington", "Austin, Texas"],
+        ["#metoo", "#news", "C#"],
         ["+", "-"],
         [-1, 0, 1],
         [stars / 2 for stars in range(1, 11)],
@@ -91,15 +96,30 @@ def test_continuous_labels(make, spelling):
     assert warned(job, "continuous", "train.csv, line 2", "30 different labels").field == "task.label_column"
 
 
+def test_ages_as_labels(make):
+    warned(make({"train": rows(list(range(18, 80)) * 4)}), "continuous", "248 of 248", "train.csv, line 2")
+    assert found(make({"train": rows(list(range(62)) * 4), "dev": rows(range(62), 5000)})) == []
+
+
+def test_test_rows_that_are_in_validation(make):
+    job = make({"train": rows("ab" * 10), "dev": rows("ab" * 5, 100), "test": rows("ab" * 5, 106)})
+    warned(job, "4 of the 10 rows of test", "validation split: test.csv, line 2 is also at dev.csv, line 8")
+    assert found(trainnb.change(job, {"splits.test": ["dev"]})) == []
+
+
 def test_ids_as_labels(make):
     warned(make({"train": rows(range(1000, 1100))}), "continuous", "100 of 100")
 
 
-@pytest.mark.parametrize("join", [",".join, "; ".join, "|".join, " ".join, "+".join, str])
+@pytest.mark.parametrize("join", [",".join, "; ".join, "|".join, " ".join, "+".join, " and ".join, str])
 @pytest.mark.parametrize("names", [("joy", "anger", "fear"), ("1", "2", "3")])
 def test_several_labels_in_a_cell(make, join, names):
     cells = [[name] for name in names] + [list(names[:2]), list(names[1:])]
     warned(make({"train": rows(map(join, cells * 8))}), "several labels", "16 of 40", "train.csv, line 5")
+
+
+def test_a_flag_for_each_label(make):
+    warned(make({"train": rows(["1 0 0", "0 1 1"] * 30)}), "several labels", "60 of 60")
 
 
 def test_the_cases_as_filed(tiny_job, tmp_path, shared):

@@ -40,6 +40,17 @@ def test_the_rate_of_bert_tiny_with_pretrained_weights(tiny_bert):
     assert of_field(trainnb.change(job, max_steps=0), "learning_rate") == []
 
 
+@pytest.mark.parametrize("field", ["schedule.start_rate", "schedule.end_rate"])
+def test_a_schedule_that_passes_its_peak(field):
+    job = trainnb.preset("bert-tiny", learning_rate=1e-3)
+
+    def warnings(rate):
+        return [one.message for one in of_field(trainnb.change(job, {field: rate}), field) if one.level == "warning"]
+
+    assert warnings(1e-3) == []
+    assert warnings(2e-3) == [f"{field}=0.002 is above the peak, learning_rate=0.001. Lower it."]
+
+
 def test_previews_show_findings_and_stay_what_they_were():
     custom = trainnb.preview(Squares.attach(trainnb.preset("custom", learning_rate=5e5)))
     assert "Did you mean 5e-5?" in repr(custom) and custom == {"train": 90, "validation": 10} == dict(custom)

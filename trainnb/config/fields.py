@@ -53,6 +53,8 @@ class Section(BaseModel):
         if _takes_counts(annotation):
             for item in value if isinstance(value, list | tuple) else [value]:
                 refuse_thousands(item)
+        if isinstance(value, int) and str(info.field_name).endswith("_column"):
+            return str(value)
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:

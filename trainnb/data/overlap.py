@@ -76,12 +76,14 @@ class Overlap:
         """From two rows and half a percent on, it starts to show in a score."""
         return self.count >= 2 and self.count >= 0.005 * self.total
 
-    def finding(self, split: str, place: str, twin_place: str, fix: str, *, unit: str = "rows") -> Finding:
+    def finding(
+        self, split: str, place: str, twin_place: str, fix: str, *, unit: str = "rows", other: str = "training"
+    ) -> Finding:
         """A warning if it matters, and else a note."""
         share = self.count / self.total
         message = (
             f"{self.count:,} of the {self.total:,} {unit} of {split} ({share:.{1 if share >= 0.001 else 3}%}) overlap "
-            f"with the training split: {place} is also at {twin_place}."
+            f"with the {other} split: {place} is also at {twin_place}."
         )
         if not self.matters:
             return Finding("note", "data", f"{message} {fix}")

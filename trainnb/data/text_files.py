@@ -116,14 +116,14 @@ _PHRASE = re.compile(rb'(?:[^\s,;"]+[\s,;"]*){1,12}')  # These bytes are part of
 
 
 def sample_of(files: Sequence[Path]) -> bytes:
-    """An equal share of each file's phrases that are not ASCII."""
+    """An equal share of each file's phrases that are not ASCII. A few are repeated, as short text is not weighed."""
     sample = bytearray()
     for count, path in enumerate(files, 1):
         for phrase in (found[0] for _, line in _beyond_ascii(path) for found in _PHRASE.finditer(line)):
             if len(sample) >= SAMPLE_BYTES * count / len(files):
                 break
             sample += b"" if phrase.isascii() else phrase
-    return bytes(sample)
+    return bytes(sample) * (1 + 300 // max(1, len(sample)))
 
 
 def some_words(path: Path, encoding: str) -> str:

@@ -105,7 +105,7 @@ def match_columns(header: Sequence[str], columns: Mapping[str, Column], place: s
         fields = {column.field: "NAME" for column in absent if column.field}
         advice = f"Say which to use: -p overrides '{json.dumps(fields)}'" if fields else "Add or rename the column."
         if fields and place.endswith("in the header"):
-            advice = f"If there is no header, give positions, counted from 1, as the names. {advice}"
+            advice = f"If there is no header, give positions, counted from 1 to {len(header)}, as the names. {advice}"
         raise TrainnbError(f"{place}: no column {wanted}; the columns are {found}. {advice}", field=absent[0].field)
     for key, name in names.items():
         usual = set(map(_plain, columns[key].names))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ...common.errors import TrainnbError
 from ..reading import Reading
-from .names import check_shards, mentions_split, usual_split
+from .names import check_shards, is_numbered_split, mentioned_splits, usual_split
 from .reader import TABLE_SUFFIXES
 from .workbooks import WORKBOOK_SUFFIXES
 from ..text_files import suffix_of
@@ -60,7 +60,7 @@ def choose_files(files: Sequence[Path], reading: Reading) -> list[Path]:
     """Those to read among the `files` that were found together. `reading` is told of them."""
     chosen = _without_copies(files, reading)
     if not all(map(_is_book, chosen)):
-        chosen = [file for file in chosen if not _is_book(file) or mentions_split(file.name)]
+        chosen = [file for file in chosen if not _is_book(file) or mentioned_splits(file.name)]
     reading.files = tuple(chosen)
     check_shards(chosen, reading)
     _tell_of_books(chosen, reading)
@@ -93,13 +93,14 @@ _DATA_SUFFIXES = (
     *(".orc", ".avro", ".pq", ".pkl", ".pickle", ".h5", ".hdf5", ".db", ".sqlite", ".sav", ".dta", ".rds", ".tfrecord"),
     *(".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"),
 )
+_RENAMED = re.compile(r"\.([ct]sv|json|parquet|xlsx)")  # As in `dev.csv.part` and `dev.jsonlines`.
 _NOT_DATA = re.compile(r"(?i)[.]|~\$|readme|licen[cs]e|copying|citation|changelog|requirements|vocab|merges")
 
 
 def _may_be_data(name: str) -> bool:
     """By the name alone, since a folder may hold a million clips."""
     name = name.lower().removesuffix(".gz")
-    return name.endswith(_DATA_SUFFIXES) or usual_split(name) is not None
+    return name.endswith(_DATA_SUFFIXES) or bool(usual_split(name) or _RENAMED.search(name))
 
 
 def _looks_like_data(file: Path) -> bool:
@@ -111,8 +112,7 @@ def _tell_of_unread(path: Path, seen: Sequence[Path], splits: dict[str, list[Pat
     twins, missed, others = {(file.parent, _stem(file)) for file in read}, [], []
     for file in (file for file in seen if file not in read and _looks_like_data(file)):
         top, *below = file.relative_to(path).parts
-        words = {usual_split(word) for word in re.findall("[A-Za-z]+", top)} - {None}
-        asked_for = usual_split(top) if below else words - parts
+        asked_for = usual_split(top) if below else mentioned_splits(top) - parts or is_numbered_split(_stem(file))
         if asked_for and (file.parent, file.name.split(".")[0]) not in twins:
             missed.append(file)
         else:

@@ -24,7 +24,7 @@ from ...data.summary import DataError, DataSummary, data_source, remembered
 from ...data.tables.reader import Column
 from ...data.tables.sources import Table, table_splits
 from .audit.labels import label_findings, missing_labels, not_classes
-from .audit.splits import coverage_findings, overlap_findings
+from .audit.splits import coverage_findings, overlap_findings, validation_in_test
 from .audit.tokens import token_findings
 from .data.labels import Classes, data_classes, model_classes, odd_labels
 from .data.lengths import typical_lengths
@@ -121,9 +121,17 @@ def _gaps(job: Job, splits: dict[str, SplitRows]) -> Iterator[Finding]:
             yield Finding("error", f"task.{key}_column", f"task.{key}_column={column!r}: no split has such a column.")
 
 
+def _explained(error: TrainnbError, findings: list[Finding]) -> DataError:
+    """The error, with the warnings that may be its cause."""
+    return DataError(str(error), field=error.field, findings=(one for one in findings if one.level == "warning"))
+
+
 def _checked(job: Job) -> tuple[dict[str, SplitRows], Classes, list[Finding]]:
     reading = Reading.of(job)
-    splits, tables = _read(job, reading)
+    try:
+        splits, tables = _read(job, reading)
+    except TrainnbError as error:
+        raise _explained(error, reading.findings) from None
     seen = _seen(splits["train"].scans, {}) if "train" in splits else {}
     odd = odd_labels(seen)
     if odd and not_classes(seen):  # The audit says what is wrong with them all.
@@ -136,8 +144,7 @@ def _checked(job: Job) -> tuple[dict[str, SplitRows], Classes, list[Finding]]:
         classes = _classes(job, splits, tables, reading)
     except TrainnbError as error:
         scans = {scan.folder: scan for split in splits.values() if not _withheld(split) for scan in split.scans}
-        causes = [*label_findings(_seen(list(scans.values()), {})), *reading.findings]
-        raise DataError(str(error), field=error.field, findings=(c for c in causes if c.level == "warning")) from None
+        raise _explained(error, [*label_findings(_seen(list(scans.values()), {})), *reading.findings]) from None
     if job.data is None:
         reading.note("No data was given, so this uses the embedded sample: a few hundred model-written headlines.")
     if "validation" in splits and (carved := splits["validation"].selection).part == "carved":
@@ -157,6 +164,7 @@ def _audit_rows(splits: dict[str, SplitRows]) -> Iterator[Finding]:
     training = _seen(splits["train"].scans, {}) if "train" in splits else {}
     yield from label_findings(training or _seen([scan for split in labelled.values() for scan in split.scans], {}))
     yield from overlap_findings(splits)
+    yield from validation_in_test(labelled)
     if not not_classes(training):
         missing = missing_labels(training)
         classes = {key: label for key, label in training.items() if key not in missing}
@@ -170,7 +178,7 @@ def audit(job: Job, splits: dict[str, SplitRows]) -> list[Finding]:
         [name, split.selection.sources, split.fingerprint(), [scan.folder for scan in split.scans]]
         for name, split in splits.items()
     ]
-    findings = remembered("classify-audit", [1, rows], lambda: _audit_rows(splits))
+    findings = remembered("classify-audit", [2, rows], lambda: _audit_rows(splits))
     try:
         folder, config = model_folder(model_name(job), weights=False), model_config(job) or {}
     except TrainnbError:  # The hub is out of reach.

@@ -176,7 +176,12 @@ def _read(table: Table, columns: dict[str, Column], reading: Reading, folder: Pa
 def scan_table(table: Table, settings: Settings, reading: Reading, *, need_labels: bool) -> TableScan:
     """Check every row of a split. Until its files change, a second call reads nothing."""
     columns = wanted_columns(settings, need_labels=need_labels)
-    key = [4, table.key, reading.key(table.files), [asdict(column) for column in columns.values()]]
-    folder = cached("classify-rows", key, lambda folder: _read(table, columns, reading.fresh(), folder))
+    key = [5, table.key, reading.key(table.files), [asdict(column) for column in columns.values()]]
+    own = reading.fresh()
+    try:
+        folder = cached("classify-rows", key, lambda folder: _read(table, columns, own, folder))
+    except TrainnbError:
+        reading.add(*own.findings)  # A wrong guess at the encoding may be why a column is not found.
+        raise
     reading.recall(folder)
     return TableScan(**{**json.loads((folder / "scan.json").read_text(encoding="utf-8")), "folder": str(folder)})
