@@ -206,6 +206,22 @@ def test_a_request_to_stop_ends_a_worker_that_is_stuck(tmp_path, monkeypatch, re
 
 
 @pytest.mark.slow
+def test_a_slow_evaluation_is_waited_for_when_much_training_would_be_lost(tmp_path, monkeypatch):
+    class Slow(line()):
+        def loss(self, model, batch):
+            if model.training:
+                time.sleep(0.1)
+            else:
+                trainnb.Run(self.job.run_dir).cancel()
+                time.sleep(4)  # Over five times any pause so far.
+            return super().loss(model, batch)
+
+    monkeypatch.setattr(supervise, "STOP_SECONDS", 1)
+    with pytest.raises(trainnb.RunStopped, match="stopped at update 60 "):
+        trainnb.train(attach(Slow, tmp_path / "run", max_steps=61, eval_every=60, checkpoint_every=0))
+
+
+@pytest.mark.slow
 def test_failed_reads_of_the_run_directory_end_no_run(tmp_path):
     """Every other read fails, in the kernel and in the workers."""
 
@@ -248,14 +264,13 @@ def test_only_the_first_rank_polls_the_run_directory(tmp_path):
 
         def loss(self, model, batch):
             if self.touches is None:
-                self.touches, self.since, folder = [], time.monotonic(), self.job.run_dir
+                self.touches, folder = [], self.job.run_dir
                 sys.addaudithook(lambda event, args: folder in str(args[:1]) and self.touches.append(event))
             if model.training:
                 time.sleep(0.1)
-                rate = len(self.touches) / (time.monotonic() - self.since)
-                (tmp_path / f"rate-{os.environ['RANK']}").write_text(json.dumps(rate))
+                (tmp_path / f"touches-{os.environ['RANK']}").write_text(json.dumps(len(self.touches)))
             return super().loss(model, batch)
 
     trainnb.train(attach(Counting, tmp_path / "run", processes=2, max_steps=65, checkpoint_every=0))
-    first, second = (json.loads((tmp_path / f"rate-{rank}").read_text()) for rank in (0, 1))
-    assert 0 < second < 1 < first
+    first, second = (json.loads((tmp_path / f"touches-{rank}").read_text()) for rank in (0, 1))
+    assert 0 < 8 * second < first

@@ -28,11 +28,11 @@ from ..config.job import Job
 from ..config.plan import Layout
 from ..config.schedules import learning_rate
 from ..data.hub import pretrained_folder
-from ..rundir.checkpoints import Checkpoint, best_checkpoint
+from ..rundir.checkpoints import Checkpoint
 from ..rundir.environment import describe_environment
 from ..rundir.files import MODEL_NOTE, RunDir, read_json, to_json, write_json
 from ..rundir.lock import exclusive
-from ..rundir.outputs import require_whole_model, summary_is_whole
+from ..rundir.outputs import best_weights, model_damage, require_whole_model, summary_is_whole
 from ..rundir.placement import place_checkpoints
 from trainnb.rundir.resume import (
     edited_code_warning,
@@ -61,12 +61,14 @@ def _starting_point(run: RunDir, job: Job, damage: str | None) -> Checkpoint | N
     try:
         place_checkpoints(run, job)
         checkpoint = rewind_to_checkpoint(run, job)
-        if damage and checkpoint and checkpoint.step == run.read_status()["step"]:
-            best_checkpoint(run.checkpoints, job, checkpoint.state["progress"])
+        if damage and checkpoint and checkpoint.step == run.read_status()["step"] and summary_is_whole(run):
+            best_weights(run, job, checkpoint.state["progress"], exact=True)
     except TrainnbError as error:
         if not damage:
             raise
         message = f"The run in {run.path} had finished, but {damage}, and cannot be written again. {error}"
+        if not model_damage(run.model, warn=False):
+            message += " Its model/ is whole: load_model takes it, and init_from with max_steps=0 scores it again."
         raise TrainnbError(message, field=error.field) from None
     if damage:
         run.note(f"Warning: this run had finished, but {damage}. Its results are written again.")

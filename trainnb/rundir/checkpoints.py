@@ -110,9 +110,9 @@ def remove(path: Path) -> None:
     shutil.rmtree(path.rename(hidden), ignore_errors=True)
 
 
-def set_aside(path: Path) -> Path:
-    """Rename what is damaged. It is never deleted, since its owner may still want some of it."""
-    aside = path.with_name(f"damaged-{path.name}")
+def set_aside(path: Path, label: str = "damaged") -> Path:
+    """Rename what is damaged or replaced. It is never deleted, since its owner may still want some of it."""
+    aside = path.with_name(f"{label}-{path.name}")
     return path.rename(aside.with_name(f"{aside.name}-{time.time_ns()}") if aside.exists() else aside)
 
 
@@ -155,22 +155,28 @@ def prune(root: Path, job: Job) -> None:
             remove(item.path)
 
 # %% ../../nbs/rundir/checkpoints.ipynb #01c08978
-def best_checkpoint(root: Path, job: Job, progress: dict[str, Any]) -> Checkpoint | None:
-    """The verified best checkpoint of a run that has come to `progress`; None if its present weights are to be kept."""
-    every, step = list_checkpoints(root), progress.get("best_step")
-    ranked = by_score([item for item in every if item.step <= progress["step"]], job)
+def best_checkpoint(root: Path, job: Job, progress: dict[str, Any], *, exact: bool = True) -> Checkpoint | None:
+    """The verified best checkpoint of a run that has come to `progress`; None if its present weights are to be kept.
+
+    Unless `exact`, the next best stands in for one that has been deleted. It never does for a damaged one.
+    """
+    every, step = [item for item in list_checkpoints(root) if item.step <= progress["step"]], progress.get("best_step")
+    ranked = by_score(every, job)
     if job.checkpoints.monitor and progress["best_scores"]:
-        ranked = [item for item in ranked if item.score == progress["best_scores"][0] and step in (None, item.step)]
-    elif not ranked:
-        return None
-    if (ranked[0].step if ranked else step) == progress["step"]:
+        same = [item for item in ranked if item.score == progress["best_scores"][0] and step in (None, item.step)]
+        unreadable = any(not item.state and step in (None, item.step) for item in every)
+        exact = exact or unreadable or step == progress["step"]
+        ranked = same if same or exact else ranked
+    else:
+        exact = False
+    if not ranked and not exact or (ranked[0].step if ranked else step) == progress["step"]:
         return None
     if ranked and not (damage := ranked[0].damage("model")):
         return ranked[0]
     which = f"of update {step}" if step else "with the best score"
     problem = f"{ranked[0].path.name} is damaged ({damage})" if ranked else f"the checkpoint {which} is gone or damaged"
     raise TrainnbError(
-        f"The best weights cannot be read from {root}: {problem}. Restore it and run the same command. Or score and "
-        "export another checkpoint in a new run_dir, with init_from and max_steps=0.",
+        f"The best weights cannot be read from {root}: {problem}. Restore it and run the same command. To go on with "
+        "the next best, which gives other results, delete it and the run's summary.json, if there is one.",
         field="run_dir",
     )

@@ -66,6 +66,12 @@ def require_same_run(run: RunDir, job: Job, fingerprints: Mapping[str, str], tot
     if changed:
         lines = "".join(f"  {line}\n" for line in changed)
         advice = "Choose another run_dir; init_from or branch_from can start it from this run."
+        as_released = record["job"].get("legacy_reading", True) and not job.task.runs_user_code
+        if as_released and any(line.startswith("data: the ") for line in changed):
+            advice += (
+                " If the files are the same, trainnb 0.1 may have read them differently when it began this run: "
+                "set legacy_reading=true to read them as it did, or name the `encoding` of text that is not Unicode."
+            )
         raise TrainnbError(f"{run.path} holds another job:\n{lines}{advice}", field="run_dir")
     saved = next((item.step for item in own_checkpoints(run, job) if item.state and item.resumable), 0)
     if saved > total_steps:

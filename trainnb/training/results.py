@@ -16,10 +16,10 @@ from ..common.atomic import flush_to_disk, write_atomically
 from ..common.errors import TrainnbError
 from ..config.files import FORMAT_VERSION
 from ..config.registry import task_module
-from ..rundir.checkpoints import best_checkpoint, partial_folder, remove, set_aside
+from ..rundir.checkpoints import partial_folder
 from ..rundir.files import CHECKSUMS, MODEL_NOTE, RunDir, read_json, to_json, write_json
 from ..rundir.metrics import scalars
-from ..rundir.outputs import list_outputs, model_damage
+from ..rundir.outputs import best_weights, list_outputs, replace_model, set_changed_aside
 from .checkpoint.files import SafetensorsReader, write_state
 from .checkpoint.manager import writing
 from .evaluation import Evaluation
@@ -28,16 +28,21 @@ from .trainer import Trainer
 # %% ../../nbs/training/results.ipynb #b7600f00
 def _load_best(run: RunDir, trainer: Trainer) -> int:
     """Put the best weights into the engine, and give their step."""
-    best = best_checkpoint(run.checkpoints, trainer.job, asdict(trainer.state)) if trainer.dist.is_main else None
-    best = trainer.dist.broadcast(best)
-    if best is None:
+
+    def fit(files: list[Path]) -> bool:
+        return trainer.engine.shapes.items() <= SafetensorsReader(files).shapes.items()
+
+    best, exact = None, bool(read_json(run.attempt).get("keep_timing"))  # Then a summary says what the results were.
+    if trainer.dist.is_main:
+        best = best_weights(run, trainer.job, asdict(trainer.state), exact=exact, fit=fit)
+    if (best := trainer.dist.broadcast(best)) is None:
         return trainer.state.step
-    stored = SafetensorsReader(best.files("model"))
+    stored = SafetensorsReader(best[1])
     for name, shape in trainer.engine.shapes.items():
         trainer.engine.set_full_tensor(name, stored(name, shape))
         trainer.logger.heartbeat()
     trainer.validation = None
-    return best.step
+    return int(best[0])
 
 # %% ../../nbs/training/results.ipynb #dbb508c7
 def _load_back(folder: Path, kind: str) -> None:
@@ -69,11 +74,7 @@ def _export(run: RunDir, trainer: Trainer) -> None:
         _load_back(partial, trainer.job.task.kind)
         list_outputs(partial)
         trainer.logger.heartbeat()
-        if run.model.exists() and model_damage(run.model):
-            run.note(f"The former {run.model.name}/ is set aside as {set_aside(run.model).name}/.")
-        elif run.model.exists():
-            remove(run.model)
-        partial.rename(run.model)
+        replace_model(run, partial)
 
 # %% ../../nbs/training/results.ipynb #1abc3ff1
 def _write_predictions(run: RunDir, trainer: Trainer, results: dict[str, Evaluation]) -> list[str]:
@@ -137,6 +138,7 @@ def finish(run: RunDir, trainer: Trainer) -> None:
     with writing("the results", run.path):
         _export(run, trainer)
         if trainer.dist.is_main:
+            set_changed_aside(run)
             names = _write_predictions(run, trainer, results)
             if trainer.logger.trackers:
                 trainer.logger.trackers.finish(trainer.state.timed_samples, trainer.state.timed_seconds)

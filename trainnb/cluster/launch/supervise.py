@@ -137,7 +137,11 @@ def _signals_ask_to_stop(run: RunDir, processes: list[_Process]) -> Iterator[Non
             signal.signal(number, handler or signal.SIG_DFL)
 
 # %% ../../../nbs/cluster/launch/supervise.ipynb #5660d2a2
-STOP_SECONDS = 30
+STOP_SECONDS = 75
+
+
+def _patience(longest_pause: float, unsaved_seconds: float) -> float:
+    return max(STOP_SECONDS, 5 * longest_pause, min(unsaved_seconds, 8 * STOP_SECONDS))
 
 
 def _stuck(run: RunDir, seconds: float) -> dict[str, Any]:
@@ -168,7 +172,7 @@ def _follow(
     show: Callable[[dict[str, Any]], None],
 ) -> dict[str, Any] | None:
     """Wait until the processes have ended, or one has failed. If they have to be ended, gives the status for that."""
-    last, quiet, longest, asked = dict[str, Any](), 0.0, 0.0, 0.0
+    last, quiet, longest, unsaved, asked = dict[str, Any](), 0.0, 0.0, 0.0, 0.0
     while True:
         codes = [process.popen.poll() for process in processes]
         if None not in codes or any(codes) or run.errors() or not is_at(folder, run.path):
@@ -177,11 +181,13 @@ def _follow(
             show(status)
         waiting = status.get("activity") == "starting" and 0 not in codes
         if status.get("updated") != last.get("updated"):
-            longest = longest if last.get("activity") in ("starting", "saving") else max(longest, quiet)
+            worked = 0 if last.get("activity") in ("starting", "saving") else quiet
+            longest = max(longest, worked)
+            unsaved = unsaved + worked if status.get("checkpoint") == last.get("checkpoint") else 0
             last, quiet = status, 0
         quiet += 0.05  # Counted in turns, not by the clock: a laptop that slept did not hang.
-        if quiet > max(STOP_SECONDS, 5 * longest) and status.get("activity") != "saving" and run.stop_reason():
-            if (asked := asked + 0.05) > STOP_SECONDS / 6:  # Time for those who can to answer.
+        if quiet > _patience(longest, unsaved) and status.get("activity") != "saving" and run.stop_reason():
+            if (asked := asked + 0.05) > STOP_SECONDS / 15:  # Time for those who can to answer.
                 return _stuck(run, quiet)
         else:
             asked = 0.0
