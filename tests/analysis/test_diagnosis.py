@@ -93,6 +93,7 @@ def test_the_first_cause(tmp_path, name):
     assert (failure and (failure.kind, failure.line - 5)) == expected
 
 
+@pytest.mark.slow
 def test_what_torch_really_prints(tmp_path):
     program = """
 import sys, traceback, datetime, torch, torch.distributed as dist

@@ -74,6 +74,7 @@ def test_a_missing_compiler_is_named(monkeypatch):
     assert "/absent/c++" in obstacle and "Install g++" in obstacle
 
 
+@pytest.mark.slow
 def test_a_broken_torch(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('libcudart.so.12: cannot open shared object file')")
     findings, _ = doctor(PYTHONPATH=str(tmp_path), PATH=str(BIN))

@@ -107,6 +107,7 @@ def test_the_model_transcribes_files_as_the_run_did(reference, corpus):
     assert transcribe(str(corpus / lines[0]["id"])) == lines[0]["text"]
 
 
+@pytest.mark.slow
 def test_a_finished_model_brings_its_tokenizer_and_stops_when_wer_stalls(speech_job, reference):
     settings = {"task.vocab_size": 99, "checkpoints.patience": 2}
     run = trainnb.train(speech_job(settings, model=reference.path / "model", learning_rate=0, eval_every=1))

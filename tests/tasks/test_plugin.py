@@ -60,6 +60,7 @@ def offer(folder, entry_point):
         ("broken = not_there.task", "broken", "needs not_there.task.settings, which cannot be imported"),
     ],
 )
+@pytest.mark.slow
 def test_a_faulty_offer_is_named_and_harms_no_other_task(entry_point, kind, message, installed, tmp_path):
     sites = [installed, offer(tmp_path, entry_point)]
     (tmp_path / "job.yaml").write_text(f"task: {{kind: {kind}}}\nepochs: 1\n")

@@ -82,6 +82,7 @@ def test_a_run_resumed_in_phase_one_and_killed_in_phase_two_ends_where_the_whole
     assert summary["step"] == [] and summary["data"]["training_sequences_per_second"] > 0
 
 
+@pytest.mark.slow
 def test_a_run_resumes_at_the_boundary(job, whole, tmp_path):
     folder = failed_after(20, whole, tmp_path / "run")
     assert_identical(trainnb.train(job(folder)), whole)

@@ -144,6 +144,7 @@ def test_checkpoints_on_another_file_system(job, begun, tmp_path):
     assert (begun / "checkpoints").resolve(strict=True).parent == tmp_path / "scratch"
 
 
+@pytest.mark.slow
 def test_a_full_disk_during_a_save_loses_nothing(job, reference, begun, small_disk):
     elsewhere, first = {"checkpoints.directory": small_disk}, trainnb.Run(begun)
     (begun / "checkpoints").symlink_to(shutil.move(begun / "checkpoints", small_disk))

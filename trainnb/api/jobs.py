@@ -57,7 +57,7 @@ def preview(job: Job) -> object:
     shown, findings = data.preview(first), list(filter(None, check_rates(job)))
     try:
         findings += data.inspect(first).findings
-    except TrainnbError as error:  # A look at the rows helps to mend it.
+    except TrainnbError as error:  # A look at the rows helps to fix it.
         findings += findings_of(error, "data")
     findings = sorted(dict.fromkeys(findings), key=lambda finding: ("error", "warning", "note").index(finding.level))
     return _WithFindings(shown, tuple(findings)) if findings else shown

@@ -6,6 +6,7 @@
 __all__ = ['SAMPLE_BYTES', 'guess_encoding', 'marked_encoding', 'unicode_encoding']
 
 # %% ../../nbs/common/encodings.ipynb #e93bd62d
+import re
 from collections.abc import Sequence
 
 # %% ../../nbs/common/encodings.ipynb #952ee84d
@@ -43,7 +44,7 @@ def unicode_encoding(head: bytes) -> str:
     if marked := marked_encoding(head):
         return marked
     sample = head[:SAMPLE_BYTES]
-    if sample.count(0) <= max(1, len(sample) / 200):
+    if len(re.findall(b"\0+", sample)) <= max(1, len(sample) / 200):  # A crash leaves a stretch of zeros.
         return "utf_8"
     while any(0xD8 <= byte <= 0xDB for byte in sample[-2:]):  # The cut must not part a surrogate pair.
         sample = sample[:-4]

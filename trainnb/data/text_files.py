@@ -154,7 +154,7 @@ class Encodings:
                 encoding = given  # These can pass for UTF-8.
             line = _first_bad_line(path, encoding)
             if line and (encoding != "utf_8" or (not self.given and is_largely_utf8(path))):
-                advice = "The file is damaged, or its encoding is mixed. Mend that line"
+                advice = "The file is damaged, or its encoding is mixed. Fix that line"
                 raise _undecodable(
                     path, line, encoding, f"{advice}, or set encoding if the file is not Unicode at all."
                 )

@@ -36,7 +36,7 @@ def _silence(name: str, clips: Clips) -> Iterator[Finding]:
     if len(rows := np.flatnonzero(_is_silent(clips) & clips.has_text)):
         message = (
             f"{len(rows):,} clip(s) of the {name} split have a transcript, but are silent as the model hears them "
-            f"(below {SILENT_DECIBELS} dB in 16 kHz mono): {name_rows(clips, rows)}. Remove the rows, or mend the "
+            f"(below {SILENT_DECIBELS} dB in 16 kHz mono): {name_rows(clips, rows)}. Remove the rows, or fix the "
             "files: a level that is far too low, a constant offset, or channels that cancel each other."
         )
         yield Finding("warning", "data", message)
