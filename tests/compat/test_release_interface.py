@@ -4,7 +4,6 @@ import ast
 import json
 import os
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -26,7 +25,9 @@ def test_the_program_runs(number, headlines, tiny_bert, tmp_path, monkeypatch):
     slurm = IdleSlurm(tmp_path / "slurm")
     monkeypatch.chdir(tmp_path)
     with mock.patch.dict(os.environ, PATH=slurm.path):
-        runpy.run_path(str(HERE / f"program_{number}.py"), run_name="__main__")
+        # Not through runpy: multiprocessing would take the program for the main module, and run it in each warm worker.
+        file = HERE / f"program_{number}.py"
+        exec(compile(file.read_text(encoding="utf-8"), file, "exec"), {"__name__": "__main__"})
     assert slurm.submitted()
 
 

@@ -296,6 +296,7 @@ DIALECTS = [
         _LIGHTNING,
         {"optimizer.max_grad_norm": None, "log_every": 50},
         foreign=_NOT_LIGHTNING,
+        programs=r"finetune_classification\.py",  # Fengshenbang's.
     ),
 ]
 PLAIN = Dialect("plain", "", {}, {}, recognised=False)

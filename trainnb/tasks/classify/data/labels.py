@@ -6,6 +6,7 @@
 __all__ = ['Seen', 'Classes', 'data_classes', 'odd_labels', 'model_classes']
 
 # %% ../../../../nbs/tasks/classify/data/labels.ipynb #f0f246b5
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -74,7 +75,7 @@ def odd_labels(seen: Seen) -> list[Finding]:
     large = sum(label["texts"] >= 10 for label in seen.values()) > len(seen) / 2
     for key, label in seen.items():
         subject = f'{label["place"]}: label "{key[:80]}"'
-        twin = spellings.setdefault(key.casefold().strip(" .。'\""), key)
+        twin = spellings.setdefault(unicodedata.normalize("NFKC", key).casefold().strip(" .。'\""), key)
         if not label["texts"]:
             findings.append(
                 Finding("error", "data", f"{subject} has no text. If this row is a total or note, remove it.")
