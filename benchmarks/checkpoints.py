@@ -1,6 +1,10 @@
-"""The pause for a save of BERT-base beside the stock Trainer's, and the time to resume early and late in a run.
+"""The pause for a save of BERT-base beside the stock Trainer's, and what the save costs the updates after it.
 
-python benchmarks/checkpoints.py [--model NAME] [--folder DIR]
+python benchmarks/checkpoints.py [--model NAME] [--batch-size 32] [--folder DIR]
+python benchmarks/checkpoints.py --resume    # The time to resume, early and late in a run.
+
+The two sides take turns, each time in a fresh process, so no memory is warm from an earlier save. Both make the same
+updates, on rows of TNEWS's mean length, and save once with the disk at rest.
 """
 
 import argparse
@@ -10,62 +14,138 @@ import shutil
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
-from common import isolated, machine, table
+from common import isolated, machine, table, updates
 
 import trainnb
 from trainnb.rundir.checkpoints import checkpoint_name, commit, list_checkpoints, partial_folder
 from trainnb.rundir.files import RunDir
 
-ROUNDS = 3
+ROUNDS, SAVE_AT, UPDATES = 3, 3, 5
+SENTENCE = "今天的新闻很多人说球队比赛冠军股票银行市场好"
 
 
-def trainnb_pauses(model: str, folder: Path) -> list[float]:
-    """Each save starts with the disk at rest, as it does when saves are minutes apart."""
-    from trainnb.tasks.classify.task import make_task
+class Done(Exception):
+    """Ends a run where its last save would begin."""
+
+
+def timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
+    def call(*arguments: Any, **options: Any) -> Any:
+        start = time.perf_counter()
+        result = function(*arguments, **options)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    return call
+
+
+def outcome(pauses: list[float], steps: list[float]) -> dict[str, float]:
+    """`steps` are the updates' times without the pauses. The first is left out, as it makes the optimizer's state."""
+    usual = min(steps[1:SAVE_AT])
+    slower = sum(seconds - usual for seconds in steps[SAVE_AT:])
+    return {"pause": sum(pauses), "update": usual, f"next {UPDATES - SAVE_AT} updates slower by": slower}
+
+
+def trainnb_save(model: str, batch_size: int, folder: Path) -> dict[str, float]:
+    """The real trainer. Its pause is the save, and the copy that it makes before the next optimizer step."""
     from trainnb.training.checkpoint.manager import CheckpointManager
     from trainnb.training.engines.ddp import TorchEngine
-    from trainnb.training.runtime.devices import select_device
+    from trainnb.training.metrics.logger import MetricsLogger
+    from trainnb.training.metrics.timing import Timer
+    from trainnb.training.runtime.cpu import tune_cpu
+    from trainnb.training.runtime.devices import select_device, settle
     from trainnb.training.runtime.distributed import DistContext
+    from trainnb.training.setup import make_phases
     from trainnb.training.state import TrainState
+    from trainnb.training.trainer import Trainer
 
-    job, run = trainnb.preset("tnews", model=model), RunDir(folder)
+    tune_cpu()
+    run, data, dist, device = RunDir(folder), folder / "train.jsonl", DistContext(), select_device("cpu", 0)
     run.checkpoints.mkdir(parents=True)
+    rows = ({"sentence": SENTENCE, "label": str(row % 15)} for row in range(batch_size * UPDATES))
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    job = trainnb.preset("tnews", model=model, data=data, global_batch_size=batch_size, max_steps=UPDATES)
+    job = settle(trainnb.change(job, checkpoint_every=SAVE_AT, eval_every=0, final_evaluation=False), device)
     trainnb.save_job(job, run.config)
-    run.metrics.touch()
-    run.data.touch()
-    task = make_task(job, folder)
-    engine = TorchEngine(task, job, select_device("cpu", 0), task.initial_weight)
+    run.data.write_text("{}")
+    (phase,) = make_phases(job, folder, 1)
+    engine = TorchEngine(phase.task, job, device, phase.task.initial_weight)
     engine.create_moments()
-    saver, pauses = CheckpointManager(run, job, engine, DistContext(), lambda: None), []
-    for step in range(1, ROUNDS + 1):
+    logger = MetricsLogger(run, job, [phase.plan], 0, is_main=True, alive=lambda: None)
+    saver, pauses = CheckpointManager(run, job, engine, dist, logger.heartbeat), []
+    parts = dict(engine=engine, dist=dist, checkpoints=saver, logger=logger, timer=Timer(job, run, dist, device, 0))
+    trainer = Trainer([phase], TrainState(), watchdog=SimpleNamespace(stop_reason=None), saved=False, **parts)
+    save = timed(trainer._save, pauses)
+
+    def save_once(*arguments: Any, **options: Any) -> bool:
+        if trainer.state.step == UPDATES:
+            trainer.backlog.flush()
+            raise Done
         os.sync()
-        start = time.perf_counter()
-        saver.save(TrainState(step=step), None, resumable=True)
-        pauses.append(time.perf_counter() - start)
-        saver.wait()
-    return pauses
+        return save(*arguments, **options)
+
+    trainer._save, saver.before_update = save_once, timed(saver.before_update, pauses)
+    with suppress(Done):
+        trainer.train()
+    saver.wait()
+    (saved,) = list_checkpoints(run.checkpoints)
+    assert saved.resumable and saved.damage() is None
+    return outcome(pauses, [line["step_seconds"] for line in updates(folder, warmup=0)])
 
 
-def trainer_pauses(model: str, folder: Path) -> list[float]:
-    from transformers import AutoModelForSequenceClassification, Trainer, TrainingArguments
-
-    pauses = []
-
-    class Timed(Trainer):
-        def _save_checkpoint(self, *arguments: object, **options: object) -> None:
-            os.sync()
-            start = time.perf_counter()
-            super()._save_checkpoint(*arguments, **options)
-            pauses.append(time.perf_counter() - start)
-
-    settings = TrainingArguments(
-        folder, max_steps=ROUNDS, save_steps=1, per_device_train_batch_size=1, use_cpu=True, disable_tqdm=True
+def trainer_save(model: str, batch_size: int, folder: Path) -> dict[str, float]:
+    from transformers import (
+        AutoModelForSequenceClassification,
+        AutoTokenizer,
+        Trainer,
+        TrainerCallback,
+        TrainingArguments,
     )
+
+    pauses, steps = [], []
+
+    class Steps(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self.start = time.perf_counter()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            steps.append(time.perf_counter() - self.start)
+            if len(steps) == SAVE_AT:
+                os.sync()
+            if len(steps) == UPDATES:
+                raise Done
+
+    sizes = {"max_steps": UPDATES, "save_steps": SAVE_AT, "per_device_train_batch_size": batch_size}
+    settings = TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **sizes)
     classifier = AutoModelForSequenceClassification.from_pretrained(model, num_labels=15)
-    Timed(classifier, settings, train_dataset=[{"input_ids": [101, 102], "labels": 0}] * ROUNDS).train()
-    return pauses
+    row = {"input_ids": AutoTokenizer.from_pretrained(model)(SENTENCE)["input_ids"], "labels": 0}
+    trainer = Trainer(classifier, settings, train_dataset=[row] * batch_size * UPDATES, callbacks=[Steps()])
+    trainer._save_checkpoint = timed(trainer._save_checkpoint, pauses)
+    with suppress(Done):
+        trainer.train()
+    return outcome(pauses, steps)
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def compare_saves(model: str, batch_size: int, folder: Path) -> None:
+    sides, rounds = {"trainnb": trainnb_save, "Trainer": trainer_save}, {"trainnb": [], "Trainer": []}
+    for _ in range(ROUNDS):
+        for who, function in sides.items():
+            measured = isolated(function, model, batch_size, folder / who)
+            shutil.rmtree(folder / who)
+            rounds[who].append({f"{key}, s": value for key, value in measured.value.items()})
+            rounds[who][-1]["peak memory, GB"] = measured.peak_mb / 1024
+    print(table([{"": who} | {key: spread([one[key] for one in its]) for key in its[0]} for who, its in rounds.items()]))
+    ratios = [ours["pause, s"] / theirs["pause, s"] for ours, theirs in zip(*rounds.values(), strict=True)]
+    print(f"\ntrainnb's pause over the Trainer's, round by round: {spread(ratios)}")
 
 
 def seconds_to_resume(job: trainnb.Job, begun: Path, step: int) -> float:
@@ -85,27 +165,26 @@ def seconds_to_resume(job: trainnb.Job, begun: Path, step: int) -> float:
     return seconds
 
 
+def compare_resumes(model: str, folder: Path) -> None:
+    job = trainnb.preset("tnews", model=model, global_batch_size=1, eval_every=0, final_evaluation=False)
+    begun = trainnb.train(trainnb.change(job, run_dir=folder / "begun", max_steps=1)).path
+    resumes = {step: seconds_to_resume(job, begun, step) for step in (10, 1_000_000)}
+    print(table([{"resume at": f"{step:,}", "s": took, "ratio": took / resumes[10]} for step, took in resumes.items()]))
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="google-bert/bert-base-chinese")
+    parser.add_argument("--batch-size", type=int, default=32, help="a shorter update leaves more to be copied")
     parser.add_argument("--folder", help="where to save; default: the temporary folder")
+    parser.add_argument("--resume", action="store_true", help="time resumes in place of saves")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
-        folder = Path(name)
-        ours = isolated(trainnb_pauses, options.model, folder / "trainnb").value
-        theirs = isolated(trainer_pauses, options.model, folder / "trainer").value
-        job = trainnb.preset("tnews", model=options.model, global_batch_size=1, eval_every=0, final_evaluation=False)
-        begun = trainnb.train(trainnb.change(job, run_dir=folder / "begun", max_steps=1)).path
-        resumes = {step: seconds_to_resume(job, begun, step) for step in (10, 1_000_000)}
+        if options.resume:
+            compare_resumes(options.model, Path(name))
+        else:
+            compare_saves(options.model, options.batch_size, Path(name))
     print(machine())
-    median = statistics.median
-    rows = [
-        {"save": who, "pause, s": median(pauses), "ratio": median(pauses) / median(theirs)}
-        | {"each": ", ".join(f"{pause:.2f}" for pause in pauses)}
-        for who, pauses in (("trainnb", ours), ("Trainer", theirs))
-    ]
-    print(table(rows), end="\n\n")
-    print(table([{"resume at": f"{step:,}", "s": took, "ratio": took / resumes[10]} for step, took in resumes.items()]))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import pytest
 from helpers import Training, assert_identical, is_alive, kill, last_step, wait_for
 
 import trainnb
+from trainnb.rundir.checkpoints import saved_step
 
 KILLS = 20
 
@@ -31,6 +32,7 @@ def test_twenty_kills_change_nothing(layout, tiny_job, tmp_path):
             workers = wait_for(lambda: len(found := training.workers()) == job.processes and found)
             target = last_step(run_dir) + rng.randint(3, 4)  # Past the next checkpoint.
             training.until(lambda target=target: last_step(run_dir) >= target)
+            training.until(lambda target=target: saved_step(run_dir / "checkpoints") >= target - 2)
             if kill_number % 2:
                 training.until(saving, period=0)
                 kill([training.process, *workers])

@@ -11,6 +11,7 @@ import json
 import math
 import os
 import re
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -71,6 +72,10 @@ MODEL_NOTE = "trainnb.json"
 """The file in `model/` that names its task."""
 CHECKSUMS = "checksums.json"
 """The list of a run's results, and in `model/` of the model's files."""
+
+
+_STATUS_LOCK = threading.Lock()
+"""A worker notes its checkpoints in `status.json` from another thread than its steps."""
 
 
 class RunDir:
@@ -150,8 +155,9 @@ class RunDir:
         return {"state": None, "step": 0, "error": None, **status}
 
     def update_status(self, **changes: Any) -> None:
-        status = {**self.read_status(), **changes, "updated": time.time(), "format_version": FORMAT_VERSION}
-        write_json(self.status, status)
+        with _STATUS_LOCK:
+            status = {**self.read_status(), **changes, "updated": time.time(), "format_version": FORMAT_VERSION}
+            write_json(self.status, status)
 
     def note(self, message: str) -> None:
         """Tell the user something: whoever follows the run shows it, and `logs/events.log` keeps it."""

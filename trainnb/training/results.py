@@ -37,7 +37,7 @@ def _load_best(run: RunDir, trainer: Trainer) -> int:
         best = best_weights(run, trainer.job, asdict(trainer.state), exact=exact, fit=fit)
     if (best := trainer.dist.broadcast(best)) is None:
         return trainer.state.step
-    stored = SafetensorsReader(best[1])
+    stored = SafetensorsReader(best[1], trainer.engine.device.torch)
     for name, shape in trainer.engine.shapes.items():
         trainer.engine.set_full_tensor(name, stored(name, shape))
         trainer.logger.heartbeat()

@@ -88,7 +88,7 @@ def run_training(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, lo
     with reading_whole(attempt.get("occasion")):
         every = make_phases(job, run.path, workers, attempt.get("micro_batch_sizes"))
     checkpoint = Checkpoint.open(Path(attempt["checkpoint"])) if attempt["checkpoint"] else None
-    weights, stored = initial_weights(job, every[0].task, checkpoint)
+    weights, stored = initial_weights(job, every[0].task, checkpoint, device.torch)
     engine = _make_engine(run, every[0], device, weights, dist)
     if every[-1].end:
         engine.create_moments()
@@ -127,6 +127,9 @@ def run_training(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, lo
             logger.write_status(activity="saving")
             checkpoints.wait()
             end = {"state": "stopped", "reason": next(filter(None, dist.gather(watchdog.stop_reason)), None)}
+        except Exception:
+            checkpoints.salvage()
+            raise
     except BaseException:
         logger.close(failed=True)
         raise

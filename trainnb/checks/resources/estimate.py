@@ -85,8 +85,8 @@ def _activations(layers: list[LayerCost], job: Job, cpu: bool) -> tuple[float, f
     return kept + working, 0.7 * layer + value * sum(cost.cached * cost.count for cost in layers) + 8 * logits
 
 # %% ../../../nbs/checks/resources/estimate.ipynb #1316cda0
-_FILE_BYTES = 2**30
-"""Checkpoints are written in files of about this size, and a worker holds two at most."""
+_SAVING_BYTES = 2**31
+"""Room on the host for the tensors that a save has in hand. It copies more only where the host has memory to spare."""
 
 
 def _state(layers: list[LayerCost], job: Job, workers: int, accumulates: bool) -> tuple[Memory, Memory]:
@@ -167,5 +167,5 @@ def estimate(
     # Below stage 3 DeepSpeed takes the whole model from the host, in fp32.
     loading = 4 * parameters * (job.zero_stage in (0, 1, 2)) - host.total
     return MemoryEstimate(
-        parameters, trained, device, host + Memory(buffers=max(loading, min(12 * parameters, 2 * _FILE_BYTES)))
+        parameters, trained, device, host + Memory(buffers=max(loading, min(12 * parameters, _SAVING_BYTES)))
     )

@@ -6,13 +6,17 @@
 __all__ = ['writing', 'CheckpointManager', 'initial_weights', 'load_buffers', 'restore']
 
 # %% ../../../nbs/training/checkpoint/manager.ipynb #e0a5ce22
+import shutil
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...common.atomic import flush_to_disk
@@ -22,7 +26,8 @@ from ...rundir.checkpoints import Checkpoint, amend, checkpoint_name, commit, pa
 from ...rundir.files import RunDir
 from ...rundir.resume import starting_weights
 from ...tasks.base import Task
-from .files import SafetensorsReader, write_state
+from .files import SafetensorsReader, StateFiles
+from .writer import BackgroundWriter, has_room
 from ..engines.base import MOMENTS, Engine, Weights
 from ..runtime.distributed import DistContext
 from ..state import TrainState
@@ -39,15 +44,66 @@ def writing(what: str, where: Path) -> Iterator[None]:
             "Make room or fix the permissions, and run the same command to resume."
         ) from None
 
+# %% ../../../nbs/training/checkpoint/manager.ipynb #b755e1ab
+def _together(dist: DistContext, what: str, root: Path, work: Callable[[], Any]) -> list[Any]:
+    """Do `work` on every worker, and give the main one all the results."""
+    value, problem = None, None
+    try:
+        with writing(what, root):
+            value = work()
+    except TrainnbError as error:
+        problem = str(error)
+    outcomes = dist.gather((value, problem))
+    if problem := dist.broadcast(next((problem for _, problem in outcomes if problem), None)):
+        raise TrainnbError(problem)
+    return [value for value, _ in outcomes]
+
+
+def _commit(
+    run: RunDir, dist: DistContext, name: str, state: dict[str, Any], files: StateFiles, writer: BackgroundWriter
+) -> None:
+    root, what = run.checkpoints, f"the checkpoint {name}"
+
+    def seal() -> None:
+        if dist.is_main:
+            files.write_index(partial_folder(root, name))
+            listing = {file: entry for part in parts for file, entry in part.items()}
+            if commit(root, name, {**state, "files": listing}).resumable:
+                run.update_status(checkpoint=name)
+
+    try:
+        parts = _together(dist, what, root, writer.result)
+        _together(dist, what, root, seal)
+    except TrainnbError:
+        if dist.is_main:  # The disk may be full of it.
+            shutil.rmtree(partial_folder(root, name), ignore_errors=True)
+        raise
+
+
+def _flush(run: RunDir, dist: DistContext, name: str, writer: BackgroundWriter) -> None:
+    root = run.checkpoints
+    paths = [root / name / file for file in writer.result()]
+    if dist.is_main:
+        paths += [root / name / "state.json", root / name, root, run.metrics, run.config, run.data]
+    _together(dist, "a checkpoint", root, lambda: list(map(flush_to_disk, paths)))
+
 # %% ../../../nbs/training/checkpoint/manager.ipynb #acdd72a4
+_PATIENCE_SECONDS = 60
+
+
 class CheckpointManager:
     """Makes one run's checkpoints. Every worker makes the same calls."""
 
     def __init__(self, run: RunDir, job: Job, engine: Engine, dist: DistContext, heartbeat: Callable[[], None]) -> None:
         self.run, self.job, self.engine, self.dist, self.heartbeat = run, job, engine, dist, heartbeat
-        self.background = ThreadPoolExecutor(1)
+        self.background, self.background_dist = ThreadPoolExecutor(1), dist
+        if dist.world_size > 1:
+            timeout = timedelta(minutes=job.hang_timeout_minutes + 10)
+            self.background_dist = replace(dist, group=torch.distributed.new_group(backend="gloo", timeout=timeout))
+        self.writer: BackgroundWriter | None = None
         self.pending: list[Future[None]] = []
-        self.unpruned = False
+        self.pinned_bytes = 0
+        """What earlier saves have left with torch's allocator, for later ones."""
         self.saved_at = time.monotonic()
 
     @property
@@ -56,40 +112,39 @@ class CheckpointManager:
         return minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes
 
     @property
-    def flushing(self) -> bool:
-        """Whether this worker's last files may not be on disk yet."""
-        return any(not future.done() or future.exception() for future in self.pending)
+    def holds_update(self) -> bool:
+        """Whether `before_update` may take time."""
+        return self.writer is not None and self.writer.borrows
 
-    def save(self, state: TrainState, score: float | None, *, resumable: bool) -> None:
-        root = self.run.checkpoints
+    def save(self, state: TrainState, score: float | None, *, resumable: bool, overlap: bool = True) -> None:
+        """Begin a checkpoint. Without `overlap` it makes no copy, and is committed on return."""
         name = checkpoint_name(state.step, self.job.checkpoints.monitor, score, resumable=resumable)
         self.wait()
         state.optimizer_steps = self.engine.optimizer_steps
         state.loss_scale = self.engine.loss_scale if self.job.precision == "fp16" else None
-        with writing(f"the checkpoint {name}", root):
-            partial_folder(root, name).mkdir(exist_ok=True)
-            mine = write_state(
-                self.engine, partial_folder(root, name), self.dist, moments=resumable, heartbeat=self.heartbeat
-            )
-            files = {file: entry for part in self.dist.gather(mine) for file, entry in part.items()}
-            paths = [root / name / file for file in mine]
-            if self.dist.is_main:
-                commit(root, name, {"progress": asdict(state), "score": score, "files": files})
-                paths += [
-                    root / name / "state.json",
-                    root / name,
-                    root,
-                    self.run.metrics,
-                    self.run.config,
-                    self.run.data,
-                ]
-                if resumable:
-                    self.run.update_status(checkpoint=name, step=state.step)
-        self.dist.barrier()
-        self.pending = [self.background.submit(flush_to_disk, path) for path in paths]
-        self.unpruned = True
+        with writing(f"the checkpoint {name}", self.run.checkpoints):
+            (folder := partial_folder(self.run.checkpoints, name)).mkdir(exist_ok=True)
+        files = StateFiles(self.engine, self.dist, moments=resumable)
+        stream = not overlap or not has_room(files.bytes_to_copy - self.pinned_bytes)
+        if not stream and self.engine.device.kind == "cuda":
+            self.pinned_bytes = max(self.pinned_bytes, files.bytes_to_copy)
+        self.writer = writer = BackgroundWriter(self.engine.device.torch, self.heartbeat)
+        files.hand_over(writer, folder, stream=stream)
+        record = {"progress": asdict(state), "score": score}
+        self._then(_commit, self.run, self.background_dist, name, record, files, writer)
+        self._then(_flush, self.run, self.background_dist, name, writer)
+        self._then(self._prune)
+        if not overlap:
+            self._wait_for(self.pending[0])
         if resumable:
             self.saved_at = time.monotonic()
+
+    def before_update(self) -> None:
+        """To be called before the weights or the moments change. Raises what has gone wrong in the background."""
+        if self.writer:
+            self.writer.release()
+        while self.pending and self.pending[0].done():
+            self.pending.pop(0).result()
 
     def add_score(self, state: TrainState, score: float | None) -> None:
         """Note an evaluation in the checkpoint that was saved just before it."""
@@ -100,34 +155,53 @@ class CheckpointManager:
             with writing(f"the checkpoint {name}", root):
                 amend(Checkpoint.open(root / before), name, {"progress": asdict(state), "score": score})
                 self.run.update_status(checkpoint=name)
-        self.dist.barrier()
-        self.unpruned = True
-
-    def prune(self) -> None:
-        """Delete what is no longer kept. To be called once no worker is `flushing`."""
-        if self.unpruned and self.dist.is_main:
-            self.pending.append(self.background.submit(prune, self.run.checkpoints, self.job))
-        self.unpruned = False
+        self._then(self._prune)
 
     def wait(self) -> None:
         """Wait until the last checkpoint is on disk, and the old ones are gone."""
-        for _ in ("flush", "prune"):
+        while self.pending:
+            self._wait_for(self.pending.pop(0))
+
+    def salvage(self) -> None:
+        """Let a checkpoint that is on its way be committed before a failed run ends. Another worker may be stuck."""
+        while self.pending and self.writer:
+            done = self.writer.pieces_done
+            if not wait(self.pending, _PATIENCE_SECONDS).not_done or self.writer.pieces_done == done:
+                return
+
+    def _then(self, work: Callable[..., None], *arguments: Any) -> None:
+        """Do `work` in the background, if all that is before it there succeeds."""
+        earlier = self.pending[-1:]
+
+        def follow() -> None:
+            for future in earlier:
+                future.result()
+            work(*arguments)
+
+        self.pending.append(self.background.submit(follow))
+
+    def _prune(self) -> None:
+        if self.dist.is_main:
             with writing("a checkpoint", self.run.checkpoints):
-                while self.pending:
-                    self.pending.pop(0).result()
-                    self.heartbeat()
-            self.dist.barrier()
-            self.prune()
+                prune(self.run.checkpoints, self.job)
+
+    def _wait_for(self, future: Future[None]) -> None:
+        if self.writer:
+            self.writer.drain()
+        future.result()
+        self.heartbeat()
 
 # %% ../../../nbs/training/checkpoint/manager.ipynb #6deabe37
-def initial_weights(job: Job, task: Task, checkpoint: Checkpoint | None) -> tuple[Weights, SafetensorsReader | None]:
-    """The weights to build the engine with, and what of them is stored."""
+def initial_weights(
+    job: Job, task: Task, checkpoint: Checkpoint | None, device: torch.device | None = None
+) -> tuple[Weights, SafetensorsReader | None]:
+    """The weights to build the engine with, and what of them is stored. With a `device`, workers share reading."""
     if checkpoint is not None:
-        stored = SafetensorsReader(checkpoint.files("model"))
+        stored = SafetensorsReader(checkpoint.files("model"), device)
         return stored, stored
     if job.init_from is None:
         return task.initial_weight, None
-    start = SafetensorsReader(starting_weights(job))
+    start = SafetensorsReader(starting_weights(job), device)
 
     def weight(name: str, shape: tuple[int, ...]) -> Tensor:
         return (start if start.shapes.get(name) == shape else task.initial_weight)(name, shape)
@@ -148,7 +222,7 @@ def load_buffers(engine: Engine, stored: SafetensorsReader, note: Callable[[str]
         note(f"Warning: init_from has nothing that fits {', '.join(missing)}; they start as they would without it.")
     if surplus := sorted(stored.shapes.keys() - engine.shapes.keys()):
         note(f"Warning: this model has no place for {len(surplus)} of the stored tensors, such as {surplus[0]}.")
-    for name in engine.shapes.keys() - engine.parameters.keys() - set(missing):
+    for name in sorted(engine.shapes.keys() - engine.parameters.keys() - set(missing)):
         engine.set_full_tensor(name, stored(name, engine.shapes[name]))
     stored.close()
 
@@ -157,9 +231,14 @@ def restore(engine: Engine, checkpoint: Checkpoint) -> TrainState:
     """Give an engine that has a checkpoint's weights the rest of its state."""
     state = TrainState(**checkpoint.state["progress"])
     for moment in MOMENTS:
-        stored = SafetensorsReader(checkpoint.files(f"optimizer-{moment}.") + checkpoint.files(f"optimizer-{moment}-"))
+        files = checkpoint.files(f"optimizer-{moment}.") + checkpoint.files(f"optimizer-{moment}-")
+        stored = SafetensorsReader(files, engine.device.torch)
         for name in engine.trainable:
-            engine.set_full_tensor(name, stored(name, engine.shapes[name]), moment)
+            if (share := engine.share(name)) is None:
+                engine.set_full_tensor(name, stored(name, engine.shapes[name]), moment)
+            else:
+                engine.local_tensor(name, moment).copy_(stored.part(name, engine.shapes[name], share))
+        stored.close()
     engine.optimizer_steps = state.optimizer_steps
     if state.loss_scale:
         engine.loss_scale = state.loss_scale

@@ -129,3 +129,24 @@ class Engine(ABC):
     def set_full_tensor(self, name: str, value: Tensor, moment: str | None = None) -> None:
         """The reverse of `get_full_tensor`. Every worker must give the same value."""
         self._tensor(name, moment).detach().copy_(value)
+
+    def collect(self, name: str, moment: str | None, owner: int) -> Tensor | None:
+        """What `get_full_tensor` gives, but only on the worker `owner`. Every worker must ask."""
+        tensor = self.get_full_tensor(name, moment)
+        return tensor if owner == (torch.distributed.get_rank() if torch.distributed.is_initialized() else 0) else None
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        """The type of what `get_full_tensor` gives."""
+        return self._tensor(name, None).dtype
+
+    def holds_on_host(self, name: str) -> bool:
+        """Whether `collect` gives this parameter and its moments in place, on the host."""
+        return name in self.parameters and self.parameters[name].is_cpu
+
+    def share(self, name: str) -> range | None:
+        """The elements of a flattened trainable parameter that this worker updates; None if all workers update all."""
+        return None
+
+    def local_tensor(self, name: str, moment: str | None) -> Tensor:
+        """This worker's `share` of a master weight or a moment, in place."""
+        return self._tensor(name, moment).detach()

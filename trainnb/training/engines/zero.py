@@ -9,6 +9,7 @@ __all__ = ['DeepSpeedEngine', 'ZeroEngine']
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 from unittest.mock import patch
 
@@ -22,7 +23,7 @@ from ...config.job import Job
 from ...models.weights import fill
 from ...tasks.base import Task
 from .base import Engine, TaskModule, Weights
-from .zero_shards import zero3_share, zero_partition
+from .zero_shards import send_to_owner, zero3_share, zero_fragment, zero_partition, zero_share
 from ..optim.build import make_optimizer, parameter_groups
 from ..optim.lamb import Lamb
 from ..runtime.devices import Device
@@ -115,7 +116,9 @@ class ZeroEngine(DeepSpeedEngine):
     def __init__(
         self, task: Task, job: Job, device: Device, weights: Weights, dist: DistContext, config: dict[str, Any]
     ) -> None:
-        super().__init__(task, job, device, weights, dist, config)
+        # DeepSpeed makes its master copy from rounded weights. So in half precision they are put in afterwards.
+        first = weights if job.precision == "fp32" else lambda _, shape: torch.zeros(shape)
+        super().__init__(task, job, device, first, dist, config)
         self.zero = self.engine.optimizer
         self.zero.loss_scaler.raise_error_at_min_scale = False  # The trainer judges a run that keeps overflowing.
         self._update_scale, self.zero.loss_scaler.update_scale = self.zero.loss_scaler.update_scale, lambda _: None
@@ -125,7 +128,7 @@ class ZeroEngine(DeepSpeedEngine):
         frozen = [name for name in self.parameters if name not in self.trainable and job.precision != "fp32"]
         self.residual_owner = {name: index % dist.world_size for index, name in enumerate(frozen)}
         self.residual: dict[str, Tensor] = {}
-        if job.precision != "fp32":  # DeepSpeed made its master copy from rounded weights.
+        if job.precision != "fp32":
             for name in self.parameters:
                 self.set_full_tensor(name, weights(name, self.shapes[name]).float())
 
@@ -175,22 +178,47 @@ class ZeroEngine(DeepSpeedEngine):
         if self.residual_owner.get(name) == self.dist.rank:
             self.residual[name] = (value - value.to(self.parameters[name].dtype)).float().cpu().contiguous()
         parameter = self.parameters.get(name)
-        if parameter is not None and parameter.requires_grad:
-            self._set_master(parameter, value, moment)
+        if self._is_sharded(name):
+            share = self.share(name)
+            self.local_tensor(name, moment).copy_(value.flatten()[share.start : share.stop])
         if moment is None:
             with self._whole(parameter, writer=0):
                 super().set_full_tensor(name, value)
 
-    def _set_master(self, parameter: Any, value: Tensor, moment: str | None) -> None:
-        if self.zero_stage != 3:
-            setter = zero.safe_set_full_optimizer_state if moment else zero.safe_set_full_fp32_param
+    def stored_dtype(self, name: str) -> torch.dtype:
+        dtype = super().stored_dtype(name)
+        return torch.float32 if dtype.is_floating_point else dtype
+
+    def holds_on_host(self, name: str) -> bool:
+        return self.dist.world_size == 1 and self._is_sharded(name) and self.local_tensor(name, None).is_cpu
+
+    def _is_sharded(self, name: str) -> bool:
+        return name in self.parameters and self.parameters[name].requires_grad
+
+    def share(self, name: str) -> range:
+        return zero_share(self.parameters[name], self.dist.rank)
+
+    def local_tensor(self, name: str, moment: str | None) -> Tensor:
+        return zero_fragment(self.parameters[name], moment, self.dist.rank)
+
+    @cached_property
+    def _holders(self) -> dict[str, dict[int, range]]:
+        """Below stage 3, which workers hold which elements of each parameter. Each knows only its own."""
+        mine = {name: share for name in self.trainable if (share := self.share(name))}
+        every = list(enumerate(self.dist.broadcast(self.dist.gather(mine))))
+        return {name: {rank: shares[name] for rank, shares in every if name in shares} for name in self.trainable}
+
+    def collect(self, name: str, moment: str | None, owner: int) -> Tensor | None:
+        if not self._is_sharded(name):
+            return super().collect(name, moment, owner)
+        local = self.local_tensor(name, moment)
+        if self.dist.world_size == 1:
+            return local.view(self.shapes[name])
+        if self.zero_stage == 3:
+            shares = {rank: zero3_share(self.parameters[name], rank) for rank in range(self.dist.world_size)}
         else:
-            # The `full` setters fail on a tensor whose size the workers do not divide, so cut the share here.
-            setter = zero.safe_set_local_optimizer_state if moment else zero.safe_set_local_fp32_param
-            share = zero3_share(parameter, self.dist.rank)
-            padding = parameter.ds_tensor.numel() - len(share)
-            value = nn.functional.pad(value.flatten()[share.start : share.stop], (0, padding))
-        setter(parameter, value, *([moment] if moment else []))
+            shares = self._holders[name]
+        return send_to_owner(local, shares, self.shapes[name], owner, self.device.torch)
 
     def _whole(self, parameter: nn.Parameter | None, writer: int | None) -> Any:
         sharded = self.zero_stage == 3 and parameter is not None
