@@ -8,7 +8,7 @@ __all__ = ['MAX_OVERFLOWS_IN_A_ROW', 'Stop', 'is_due', 'Trainer']
 # %% ../../nbs/training/trainer.ipynb #ffa04217
 import math
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,7 +109,7 @@ class Trainer:
                 if not self.done and self.state.step < phase.end:
                     self._train_phase(phase)
         except Stop:
-            self._save(None, resumable=True)
+            self._save(None, resumable=True, stopping=True)
             raise
         finally:
             with suppress(TrainnbError):  # A full disk is not to hide the error that is on its way.
@@ -141,9 +141,9 @@ class Trainer:
     def _update(self, phase: Phase, step: int, micro_batches: list[MicroBatch]) -> tuple[_Update, bool]:
         """Make one update. Also tells whether a checkpoint is overdue."""
         weights, real = phase.task.loss_weights, [item for item in micro_batches if len(item.rows)]
-        stop, overdue, flushing, samples, tokens, *targets = self.dist.all_reduce(
+        stop, overdue, samples, tokens, *targets = self.dist.all_reduce(
             [
-                *(self.watchdog.stop_reason is not None, self.checkpoints.overdue, self.checkpoints.flushing),
+                *(self.watchdog.stop_reason is not None, self.checkpoints.overdue),
                 sum(len(item.rows) for item in real),
                 sum(item.batch.tokens for item in real),
                 *(sum(item.batch.targets[term] for item in real) for term in weights),
@@ -151,8 +151,6 @@ class Trainer:
         )
         if stop:
             raise Stop
-        if not flushing:
-            self.checkpoints.prune()
         if step == phase.after + 1:
             self.engine.optimizer_steps = 0  # A phase keeps the moments, and starts their bias correction again.
         seed_globals(derive_seed(self.job.seed, "dropout", step, self.dist.rank))
@@ -175,6 +173,8 @@ class Trainer:
             total += terms.detach()
             self.logger.heartbeat()
         lr = learning_rate(phase.job, step - phase.after, phase.end - phase.after)
+        with self.timer.part("checkpoint") if self.checkpoints.holds_update else nullcontext():
+            self.checkpoints.before_update()
         with self.timer.part("optimizer"):
             norm = self.engine.step(lr)
             self.engine.device.mark_step()
@@ -262,15 +262,16 @@ class Trainer:
         with self.timer.part("evaluation"):
             return evaluate(self.phase, split, self.engine, self.dist, between)
 
-    def _save(self, score: float | None, *, resumable: bool) -> bool:
+    def _save(self, score: float | None, *, resumable: bool, stopping: bool = False) -> bool:
         """Whether there was anything to save. A finite score shows that an fp16 overflow has spared the weights."""
         self._read_updates()
         if not self.state.step or score is None and (self.state.step == self.saved_step or not self.loss_is_finite):
             return False
         self.logger.alive()
         self.logger.write_status(activity="saving")
+        overlap = not (stopping or self.done or self.state.step == self.phase.end)
         with self.timer.part("checkpoint"):
-            self.checkpoints.save(self.state, score, resumable=resumable)
+            self.checkpoints.save(self.state, score, resumable=resumable, overlap=overlap)
         self.logger.write_status(activity="training")
         if resumable:
             self.saved_step = self.state.step
