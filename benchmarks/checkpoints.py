@@ -143,7 +143,9 @@ def compare_saves(model: str, batch_size: int, folder: Path) -> None:
             shutil.rmtree(folder / who)
             rounds[who].append({f"{key}, s": value for key, value in measured.value.items()})
             rounds[who][-1]["peak memory, GB"] = measured.peak_mb / 1024
-    print(table([{"": who} | {key: spread([one[key] for one in its]) for key in its[0]} for who, its in rounds.items()]))
+    print(
+        table([{"": who} | {key: spread([one[key] for one in its]) for key in its[0]} for who, its in rounds.items()])
+    )
     ratios = [ours["pause, s"] / theirs["pause, s"] for ours, theirs in zip(*rounds.values(), strict=True)]
     print(f"\ntrainnb's pause over the Trainer's, round by round: {spread(ratios)}")
 

@@ -168,7 +168,11 @@ def watched_job(run_dir, **parameters):
             event, write, commit = self.event(), writer._HashedFile.write, manager.commit
 
             def write_slowly(file, content):
-                if "step-00000004" in str(file.path) and file.size and os.environ["RANK"] == str(self.job.processes - 1):
+                if (
+                    "step-00000004" in str(file.path)
+                    and file.size
+                    and os.environ["RANK"] == str(self.job.processes - 1)
+                ):
                     if event == "killed while writing":
                         os.kill(os.getpid(), signal.SIGKILL)
                     while event == "an error" and not Path(f"{self.job.run_dir}.raised").exists():
@@ -238,7 +242,9 @@ SHARDED = pytest.mark.system(reason="each layout starts DeepSpeed")
 def test_on_a_resume_a_worker_reads_its_share(layout, reference, tmp_path):
     precision = {"precision": layout.get("precision", "fp32")}
     begun = trainnb.train(watched_job(tmp_path / "run", max_steps=2, **precision))
-    size = sum(tensor.nbytes for path in begun.checkpoints[0].glob("*.safetensors") for tensor in load_file(path).values())
+    size = sum(
+        tensor.nbytes for path in begun.checkpoints[0].glob("*.safetensors") for tensor in load_file(path).values()
+    )
     run = trainnb.train(watched_job(tmp_path / "run", **layout))
     read = [sum(map(int, path.read_text().split())) for path in tmp_path.glob("run.read-*")]
     assert (len(read), sum(read)) == (layout["processes"], size)

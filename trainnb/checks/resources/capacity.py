@@ -10,7 +10,6 @@ import os
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
