@@ -140,6 +140,7 @@ def test_bus_bandwidth_is_that_of_the_best_round(monkeypatch):
     clock = iter([0, 9, 0, 3, 0, 2, 0, 4, 0, 3])
     monkeypatch.setattr(interconnect, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda tensor, group=None: tensor.mul_(4))
+    monkeypatch.setattr(DistContext, "all_reduce", lambda self, values: [4 * value for value in values])
     assert interconnect.bus_bandwidth(CPU.torch, DistContext(0, 4)) == 3 * 2**20
 
 

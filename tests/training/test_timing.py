@@ -128,7 +128,7 @@ def test_an_accelerator_is_never_waited_for():
             assert end.query()
             return 1000 * (end.at - self.at)
 
-    clock = timing._Clock(SimpleNamespace(Event=Event))
+    clock = timing.Clock(SimpleNamespace(Event=Event))
     for name, seconds in (("forward", 2), ("backward", 5)):
         start = clock.mark()
         device.queued += seconds

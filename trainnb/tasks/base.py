@@ -106,7 +106,7 @@ class Task(ABC):
         """One small record of plain values for each row.
 
         A loop of varying length, such as decoding, must run `while any_unfinished(unfinished)` and call the model on
-        every turn: the answer stays true for as long as any sharded worker is unfinished.
+        every turn: the answer stays true while any sharded worker is unfinished, and may for one turn more.
         """
 
     @abstractmethod

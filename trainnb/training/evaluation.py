@@ -21,6 +21,7 @@ from ..tasks.base import Record, Split
 from .batches import MicroBatch, Phase, make_micro_batch, prefetch
 from .engines.base import Engine
 from .runtime.distributed import DistContext
+from .votes import LateVote
 
 # %% ../../nbs/training/evaluation.ipynb #0a7211d2
 @dataclass(frozen=True)
@@ -48,11 +49,11 @@ def evaluate(phase: Phase, split: str, engine: Engine, dist: DistContext, betwee
     parts = micro_batches(
         rows, examples.lengths(rows), rank=dist.rank, workers=dist.world_size, limit=phase.job.eval_batch_size
     )
-    any_unfinished = dist.any if engine.zero_stage == 3 else bool
+    any_unfinished = LateVote(dist).still_any if engine.zero_stage == 3 else bool
     mine: dict[int, Record] = {}
     engine.module.eval()
     with torch.no_grad():
-        for item in prefetch(_Share(examples, parts), range(len(parts)), phase.job.loaders):
+        for item in prefetch(_Share(examples, parts), range(len(parts)), phase.job.loaders, pin=engine.device.pins):
             between()
             records = engine.forward(task.predict, item.batch.inputs, any_unfinished)
             mine.update(zip(item.rows.tolist(), records[: len(item.rows)], strict=True))

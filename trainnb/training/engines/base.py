@@ -104,6 +104,12 @@ class Engine(ABC):
         for master in self.master_params():
             self.optimizer.state[master]["step"].fill_(count)
 
+    def scale(self) -> Tensor:
+        """The loss scale, without waiting for the device."""
+        if self.scaler:
+            return self.scaler.scale(torch.ones((), device=self.device.torch))
+        return torch.tensor(self.loss_scale[0], dtype=torch.float64)
+
     @property
     def loss_scale(self) -> tuple[float, int]:
         """The scale, and the updates since it last changed."""

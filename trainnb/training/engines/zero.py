@@ -105,7 +105,9 @@ class DeepSpeedEngine(Engine):
     def step(self, lr: float) -> Tensor:
         self.set_learning_rate(lr)
         gradients = [master.grad for master in self.master_params() if master.grad is not None]
-        norm = nn.utils.get_total_norm(gradients) / self.loss_scale[0]
+        norm = nn.utils.get_total_norm(gradients)
+        if self.scaler:
+            norm = norm / self.scale()
         self.engine.step()
         return norm
 

@@ -30,4 +30,6 @@ def make_optimizer(groups: list[dict[str, Any]], job: Job) -> torch.optim.Optimi
     lr, chosen = job.learning_rate, job.optimizer
     if chosen.name == "lamb":
         return Lamb(groups, lr=lr, betas=chosen.betas, eps=chosen.epsilon, use_nvlamb=chosen.use_nvlamb)
-    return torch.optim.AdamW(groups, lr=lr, betas=chosen.betas, eps=chosen.epsilon)
+    # Only when told so here does AdamW skip an fp16 overflow on the device. Otherwise the scaler waits to find out.
+    fused = all(group.get("fused") for group in groups) or None
+    return torch.optim.AdamW(groups, lr=lr, betas=chosen.betas, eps=chosen.epsilon, fused=fused)

@@ -6,7 +6,7 @@
 __all__ = ['DistContext', 'init_distributed']
 
 # %% ../../../nbs/training/runtime/distributed.ipynb #997402a0
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -31,12 +31,22 @@ class DistContext:
         """Whether this is the worker that writes the run's files."""
         return self.rank == 0
 
-    def all_reduce(self, values: Sequence[float]) -> list[float]:
+    def start_all_reduce(self, values: Sequence[float]) -> Callable[[], list[float]]:
+        """Begin to add up a few numbers over the workers. Calling the result waits for the sums."""
         if self.world_size == 1:
-            return [float(value) for value in values]
-        total = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(total, group=self.group)
-        return total.tolist()
+            return [float(value) for value in values].copy
+        mine = torch.tensor(values, dtype=torch.float64, device="cpu").repeat(self.world_size, 1)
+        theirs = torch.empty_like(mine)
+        work = dist.all_to_all_single(theirs, mine, group=self.group, async_op=True)
+
+        def sums() -> list[float]:
+            work.wait()
+            return [sum(column) for column in theirs.T.tolist()]
+
+        return sums
+
+    def all_reduce(self, values: Sequence[float]) -> list[float]:
+        return self.start_all_reduce(values)()
 
     def any(self, flag: bool) -> bool:
         return self.all_reduce([flag])[0] > 0
