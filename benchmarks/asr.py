@@ -66,7 +66,7 @@ def save_batches(job: Job, folder: Path) -> list[int]:
     batches = []
     for step in range(1, source.phase.end + 1):
         (only,) = source[step]
-        inputs, frames = only.batch.inputs, only.batch.inputs["frames"]
+        inputs, frames = only.batch.inputs, only.batch.inputs["clips"].frames
         clips = inputs["features"].split([length + -length % 4 for length in frames])
         texts = [target[:-1] for target in inputs["ctc_labels"].split(inputs["ctc_lengths"])]
         batches.append(

@@ -14,7 +14,7 @@ from trainnb.config.presets import preset
 from trainnb.data.audio.decode import read_audio
 from trainnb.models.speech_layers import FramePacking, RelativeAttention, sinusoids
 from trainnb.models.weights import fill
-from trainnb.tasks.asr.data.architecture import Architecture, subsampled
+from trainnb.tasks.asr.data.architecture import Architecture
 from trainnb.tasks.asr.data.vocabulary import Vocabulary, train_vocabulary
 from trainnb.tasks.asr.model.ctc_prefix import PrefixScorer
 from trainnb.tasks.asr.model.decoder import SpeechModel
@@ -25,12 +25,12 @@ from trainnb.tasks.asr.prepare import inspect, prepare
 from trainnb.tasks.asr.settings import Decoding
 from trainnb.tasks.asr.task import make_task
 from trainnb.tasks.base import BatchSeed
+from trainnb.training.runtime.devices import Device
 
 SIZES = {
     **{"hidden_size": 32, "conv_channels": 8, "kernel_size": 7, "encoder_layers": 2, "decoder_layers": 2},
     **{"encoder_ffn_dim": 48, "decoder_ffn_dim": 48},
 }
-CPU = torch.device("cpu")
 TOKENS = Vocabulary(None, blank=0, start=1, end=2, unknown=3)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -43,9 +43,8 @@ def small_task(folder, overrides=None, **parameters):
 
 
 def search_for(model, clips):
-    joined, frames = join_clips(clips)
-    states = model.encoder(joined, frames)
-    speech = FramePacking([subsampled(length) for length in frames], states.device)
+    joined, layout = join_clips(clips)
+    states, speech = model.encoder(joined, layout), layout.packing
     return Search(model.decoder, states, model.ctc_head(states), speech, TOKENS)
 
 
@@ -116,7 +115,7 @@ def test_relative_attention_follows_its_definition(training):
     scores = torch.einsum("ihd,jhd->hij", query + attention.content_bias[:, 0], key)
     scores = scores + torch.einsum("ihd,ijhd->hij", query + attention.distance_bias[:, 0], distance)
     expected = attention.output(torch.einsum("hij,jhd->ihd", (scores / 2).softmax(-1), value).flatten(1))
-    actual = attention(x, FramePacking([5], CPU), sinusoids(torch.arange(4, -5, -1), 8))
+    actual = attention(x, FramePacking.of([5]), sinusoids(torch.arange(4, -5, -1), 8))
     torch.testing.assert_close(actual, expected)
     gradients = (torch.autograd.grad(y.sin().sum(), list(attention.parameters())) for y in (actual, expected))
     torch.testing.assert_close(*gradients)
@@ -134,7 +133,7 @@ def transcripts_by_brute_force(probs):
 @pytest.mark.parametrize("seed", range(4))
 def test_ctc_prefix_scores_match_brute_force(seed):
     torch.manual_seed(seed)
-    speech = FramePacking([5, 3, 1], CPU)
+    speech = FramePacking.of([5, 3, 1])
     log_probs = (2 * torch.randn(9, 4)).log_softmax(1)
     truths = [transcripts_by_brute_force(clip.exp().double().numpy()) for clip in log_probs.split(speech.lengths)]
     scorer = PrefixScorer(speech.pad(log_probs), speech.real, beams=3, blank=0, end=3)
@@ -166,7 +165,7 @@ def test_a_wide_beam_finds_the_best_transcript(weight):
         search = replace(search, ctc_logits=4 * torch.randn(4, 5) + 6 * F.one_hot(torch.tensor([3, 4, 3, 2])))
 
         def score(text, search=search):
-            target, packing = torch.tensor([*text, 2]), FramePacking([len(text) + 1], CPU)
+            target, packing = torch.tensor([*text, 2]), FramePacking.of([len(text) + 1])
             logits = search.decoder(torch.tensor([1, *text]), packing, search.states, search.speech)
             ctc = F.ctc_loss(search.ctc_logits.log_softmax(1), target, [4], [len(target)], reduction="sum")
             return -(1 - weight) * F.cross_entropy(logits, target, reduction="sum") - weight * ctc
@@ -203,7 +202,7 @@ def test_the_loss_is_the_documented_one_and_adds_up_over_clips(tmp_path):
     for row in rows:
         inputs, target = examples.batch(row[None], None).inputs, torch.tensor(words.encode(examples.reference(row)))
         tokens, known = torch.tensor([words.start, *target[:-1]]), target != words.unknown
-        _, ctc_logits, logits = model(inputs["features"], inputs["frames"], tokens, [len(tokens)])
+        _, ctc_logits, logits = model(inputs["features"], inputs["clips"], tokens, FramePacking.of([len(tokens)]))
         lengths = [len(ctc_logits)], [int(known.sum())]
         ctc = F.ctc_loss(ctc_logits.log_softmax(1)[:, None], target[known][None], *lengths, words.blank, "mean")
         log_probs = logits.log_softmax(1)
@@ -289,7 +288,7 @@ def test_bf16_trains_and_decodes_like_fp32(tmp_path, device):
     task, model = small_task(tmp_path)
     inputs = task.splits["train"].batch(np.arange(6), None).inputs
     expected = torch.cat([gradient.flatten() for gradient in gradients(task, model, inputs)])
-    inputs = {name: value.to(device) if torch.is_tensor(value) else value for name, value in inputs.items()}
+    inputs = Device(torch.device(device), "gloo").put(inputs)
     with torch.autocast(device, torch.bfloat16):
         actual = torch.cat([gradient.flatten() for gradient in gradients(task, model.to(device), inputs)])
         with torch.no_grad():

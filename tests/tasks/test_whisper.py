@@ -23,6 +23,7 @@ from trainnb.tasks.whisper.model.features import Window, pieces
 from trainnb.tasks.whisper.model.forward import Whisper
 from trainnb.tasks.whisper.prepare import inspect, prepare
 from trainnb.tasks.whisper.task import make_task
+from trainnb.training.runtime.devices import Device
 
 BATCH_SEED = BatchSeed(seed=0, epoch=0, step=1)
 
@@ -130,7 +131,7 @@ def test_whisper_tiny_transcribes_a_long_clip_in_full(whisper_tiny, shared):
 def test_a_shortened_clip_does_not_depend_on_its_batch_mates(pretrained, corpus):
     task, model = build(job_for(pretrained, corpus, shorten_encoder=True, encoder_floor_seconds=1))
     rows = [0, 1, 2, 4]
-    assert task.splits["train"].batch(np.array(rows), BATCH_SEED).inputs["positions"] == [50, 60, 80, 100]
+    assert task.splits["train"].batch(np.array(rows), BATCH_SEED).inputs["audio"].packing.lengths == [50, 60, 80, 100]
     loss, together, _ = gradients(task, model, rows)
     alone = [gradients(task, model, [row]) for row in rows]
     torch.testing.assert_close(loss, sum(part[0] for part in alone))
@@ -323,7 +324,7 @@ def test_cuda_in_bf16_agrees_with_the_cpu(pretrained, corpus, shorten):
     task, model = build(job_for(pretrained, corpus, shorten_encoder=shorten))
     expected, _, _ = gradients(task, model, [0, 1, 4])
     inputs = task.splits["train"].batch(np.array([0, 1, 4]), BATCH_SEED).inputs
-    inputs = {name: value.cuda() if torch.is_tensor(value) else value for name, value in inputs.items()}
+    inputs = Device(torch.device("cuda"), "nccl").put(inputs)
     with torch.autocast("cuda", torch.bfloat16):
         torch.testing.assert_close(task.loss(model.cuda(), inputs)["loss"].cpu(), expected, rtol=0.02, atol=0)
         assert len(transcribe(task, model, range(5))) == 5

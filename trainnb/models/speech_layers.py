@@ -8,34 +8,49 @@ __all__ = ['FramePacking', 'sinusoids', 'feed_forward', 'DepthwiseConv', 'Attend
 # %% ../../nbs/models/speech_layers.ipynb #ffa04217
 import math
 from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .transfer import to_device
-
 # %% ../../nbs/models/speech_layers.ipynb #e2ca833b
-class FramePacking:
+class FramePacking(NamedTuple):
     """Moves sequences of known lengths between the packed and the padded form."""
 
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self.lengths, self.longest = list(lengths), max(lengths)
-        real = torch.arange(self.longest) < torch.tensor(self.lengths)[:, None]
-        self.real = to_device(real, device)
-        """(sequences, longest): false at padding."""
-        self.index = to_device(real.flatten().nonzero()[:, 0], device)
-        self.ragged = min(lengths) < self.longest
+    lengths: list[int]
+    real: Tensor
+    """(sequences, longest): false at padding."""
+    slots: Tensor
+    """Where each packed row lies in the flattened padded form."""
+    places: Tensor
+    """Each packed row's position in its own sequence."""
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device | None = None) -> Self:
+        """The packing of sequences of these lengths. Only decoding, which waits anyway, should give a `device`."""
+        real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+        slots = real.flatten().nonzero()[:, 0]
+        return cls(list(lengths), real.to(device), slots.to(device), (slots % max(lengths)).to(device))
+
+    @property
+    def longest(self) -> int:
+        return self.real.shape[1]
+
+    @property
+    def ragged(self) -> bool:
+        """Whether there may be padding. Compiled code assumes so, which lets one graph serve every batch."""
+        return torch.compiler.is_compiling() or len(self.slots) < self.real.numel()
 
     def pad(self, packed: Tensor) -> Tensor:
         """(total, width) to (sequences, longest, width)."""
         if self.ragged:
-            packed = packed.new_zeros(self.real.numel(), packed.shape[1]).index_copy_(0, self.index, packed)
-        return torch.unflatten(packed, 0, self.real.shape)
+            packed = packed.new_zeros(self.real.numel(), packed.shape[1]).index_copy_(0, self.slots, packed)
+        return packed.view(*self.real.shape, packed.shape[1])
 
     def pack(self, padded: Tensor) -> Tensor:
         flat = padded.flatten(0, 1)
-        return flat.index_select(0, self.index) if self.ragged else flat
+        return flat.index_select(0, self.slots) if self.ragged else flat
 
     def key_bias(self, dtype: torch.dtype) -> Tensor:
         """What attention adds to its scores to ignore padding."""

@@ -15,7 +15,8 @@ from torch import Tensor
 from ...data.audio.clips import Clips
 from ...data.audio.transcripts import normalise
 from ...data.order import Indices, derive_seed, shuffled
-from .data.architecture import FeatureNorm, subsampled
+from ...models.speech_layers import FramePacking
+from .data.architecture import FeatureNorm
 from .data.vocabulary import Vocabulary
 from .model.encoder import join_clips
 from .model.fbank import features
@@ -82,22 +83,24 @@ class SpeechSplit(Split):
         )
 
     def batch(self, rows: Indices, batch_seed: BatchSeed | None) -> Batch:
-        joined, frames = join_clips([self._features(row, batch_seed) for row in rows.tolist()])
+        joined, clips = join_clips([self._features(row, batch_seed) for row in rows.tolist()])
         targets = [self.vocabulary.encode(self.reference(row) or "") for row in rows.tolist()]
         aligned = [ctc_target(target, self.vocabulary, self.settings) for target in targets]
-        fits = [frames_needed(target) <= subsampled(length) for target, length in zip(aligned, frames, strict=True)]
+        fits = [frames_needed(target) <= states for target, states in zip(aligned, clips.packing.lengths, strict=True)]
         labels = torch.tensor([token for target in targets for token in target])
         if self.settings.mask_unknowns:
             labels[labels == self.vocabulary.unknown] = IGNORED
         inputs = {
             "features": joined,
-            "frames": frames,
+            "clips": clips,
             "tokens": torch.tensor([token for target in targets for token in (self.vocabulary.start, *target[:-1])]),
-            "lengths": [len(target) for target in targets],
+            "text": FramePacking.of([len(target) for target in targets]),
             "labels": labels,
             "ctc_labels": torch.tensor([token for target in aligned for token in target]),
             "ctc_lengths": [len(target) for target in aligned],
             "ctc_divisors": torch.tensor([len(target) for target in aligned], dtype=torch.float32),
             "ctc_fits": fits,
         }
-        return Batch(inputs, {"ctc_loss": sum(fits), "attention_loss": int((labels != IGNORED).sum())}, sum(frames))
+        return Batch(
+            inputs, {"ctc_loss": sum(fits), "attention_loss": int((labels != IGNORED).sum())}, sum(clips.frames)
+        )

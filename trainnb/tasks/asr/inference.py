@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from pydantic import ValidationError
+from torch.utils._pytree import tree_map_only
 
 from ...common.errors import TrainnbError
 from ...common.validation import explain
@@ -19,9 +20,8 @@ from ...data.audio.decode import SAMPLE_RATE, as_waveform
 from ...data.audio.streams import Waveform
 from ...data.hub import read_object
 from ...models.cpu_ops import use_cpu_kernels
-from ...models.speech_layers import FramePacking
 from ...models.weights import InitialWeights, fill, meta_parameters
-from .data.architecture import read_architecture, subsampled
+from .data.architecture import read_architecture
 from .data.vocabulary import read_vocabulary
 from .model.decoder import SpeechModel
 from .model.encoder import join_clips
@@ -61,9 +61,10 @@ class Transcriber:
 
     @torch.no_grad()
     def _transcribe(self, waves: Sequence[Waveform], settings: Decoding) -> list[str]:
-        joined, frames = join_clips([features(wave, self.sizes.feature_norm) for wave in waves])
-        states = self.model.encoder(joined.to(self.model.ctc_head.weight.device), frames)
-        speech = FramePacking([subsampled(length) for length in frames], states.device)
+        device = self.model.ctc_head.weight.device
+        batch = join_clips([features(wave, self.sizes.feature_norm) for wave in waves])
+        joined, clips = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
+        states, speech = self.model.encoder(joined, clips), clips.packing
         search = Search(self.model.decoder, states, self.model.ctc_head(states), speech, self.vocabulary)
         return [self.vocabulary.decode(tokens) for tokens in search.run(settings)]
 

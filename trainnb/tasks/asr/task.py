@@ -23,7 +23,6 @@ from ...models.cpu_ops import use_cpu_kernels
 from ...models.speech_layers import FramePacking
 from ...models.weights import InitialWeights, meta_parameters
 from ...rundir.files import RunDir
-from .data.architecture import subsampled
 from .data.vocabulary import read_vocabulary
 from .dataset import IGNORED, SpeechSplit
 from .model.decoder import SpeechModel
@@ -64,8 +63,8 @@ class SpeechTask(Task):
 
     def _forward(self, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Tensor, FramePacking, Tensor, Tensor]:
         """The encoder's states, CTC's logits and their packing, then CTC's loss by clip and the decoder's by token."""
-        states, ctc_logits, logits = model(inputs["features"], inputs["frames"], inputs["tokens"], inputs["lengths"])
-        speech = FramePacking([subsampled(length) for length in inputs["frames"]], states.device)
+        states, ctc_logits, logits = model(inputs["features"], inputs["clips"], inputs["tokens"], inputs["text"])
+        speech = inputs["clips"].packing
         log_probs = speech.pad(ctc_logits.float().log_softmax(dim=1)).transpose(0, 1)
         targets, lengths = inputs["ctc_labels"], inputs["ctc_lengths"]
         sizes = torch.tensor(speech.lengths), torch.tensor(lengths)
@@ -82,8 +81,8 @@ class SpeechTask(Task):
         states, ctc_logits, speech, ctc, attention = self._forward(model, inputs)
         search = Search(model.get_submodule("decoder"), states, ctc_logits, speech, self.vocabulary, any_unfinished)
         losses, counts = (
-            attention.cpu().split(inputs["lengths"]),
-            (inputs["labels"] != IGNORED).cpu().split(inputs["lengths"]),
+            attention.cpu().split(inputs["text"].lengths),
+            (inputs["labels"] != IGNORED).cpu().split(inputs["text"].lengths),
         )
         return [
             {

@@ -19,7 +19,7 @@ from ...models.cpu_ops import use_cpu_kernels
 from ...models.weights import InitialWeights, fill, meta_parameters
 from .data.model_config import FLOOR_KEY, read_pretrained, whole_config
 from .data.prompts import make_prompt
-from .model.decoding import generate
+from .model.decoding import generate, hear
 from .model.export import decoding_rules, stock_config
 from .model.features import Window
 from .model.forward import Whisper
@@ -55,9 +55,7 @@ class Transcriber:
         clips, rules, texts = audio if several else [audio], decoding_rules(pretrained), []
         for start in range(0, len(clips), batch_size):
             waves = [as_waveform(clip, sampling_rate) for clip in clips[start : start + batch_size]]
-            written = generate(
-                self.model, waves, [prompt.prefix] * len(waves), self._window, rules, batch_size=batch_size
-            )
+            written = generate(self.model, hear(waves, self._window, batch_size), [prompt.prefix] * len(waves), rules)
             texts += [pretrained.vocabulary.decode(*pieces) for pieces in written]
         return texts if several else texts[0]
 

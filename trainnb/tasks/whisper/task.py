@@ -30,7 +30,7 @@ from ...models.weights import InitialWeights
 from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task
 from .data.prompts import Prompt
 from .data.scores import as_scored, whisper_scores
-from .model.decoding import Rules, generate
+from .model.decoding import Rules, generate, hear
 from .model.export import decoding_rules, save_settings, stock_config
 from .model.features import Window, log_mel
 from .model.forward import Whisper
@@ -54,6 +54,9 @@ def teacher_forcing(rows: Sequence[Sequence[int]]) -> dict[str, Tensor]:
 class _Scored(Split):
     clips: Clips
     prompts: list[Prompt]
+    windows: set[Window]
+    """Those of the weights before and after training. A loader cannot know which will be scored."""
+    batch_size: int
     labelled: bool = True
 
     def __len__(self) -> int:
@@ -64,7 +67,8 @@ class _Scored(Split):
 
     def batch(self, rows: Indices, batch_seed: BatchSeed | None) -> Batch:
         waves, prefixes = [self.clips.audio(row) for row in rows], [self.prompts[row].prefix for row in rows]
-        return Batch({"waves": waves, "prefixes": prefixes}, {}, tokens=0)
+        heard = {window: hear(waves, window, self.batch_size) for window in self.windows}
+        return Batch({"heard": heard, "prefixes": prefixes}, {}, tokens=0)
 
 
 @dataclass(frozen=True)
@@ -92,10 +96,10 @@ class _Training(Split):
                     "and more than the model takes. Set task.verify_audio to true.",
                     field="task.verify_audio",
                 )
-        features, positions = log_mel([wave[: self.window.samples] for wave in waves], self.window)
+        audio = log_mel([wave[: self.window.samples] for wave in waves], self.window)
         text = teacher_forcing([[*self.prompts[row].prefix, *self.transcripts[row], self.end] for row in rows])
         count = len(text["labels"])
-        return Batch({"features": features, "positions": positions, **text}, {"loss": count}, tokens=count)
+        return Batch({"audio": audio, **text}, {"loss": count}, tokens=count)
 
 # %% ../../../nbs/tasks/whisper/task.ipynb #be9651c3
 class FineTuneWhisper(Task):
@@ -109,10 +113,11 @@ class FineTuneWhisper(Task):
         self._config = stock_config(pretrained, dropout=job.dropout)
         self._window = Window(self._config.num_mel_bins, self._config.max_source_positions, settings.floor)
         self._tuned = job.max_steps != 0
+        windows = {self._window, replace(self._window, floor_seconds=data.first_floor)}
         self.splits = {
             name: _Training(clips, data.prompts[name], data.transcripts, self._window, pretrained.vocabulary.end)
             if name == "train" and data.transcripts is not None
-            else _Scored(clips, data.prompts[name], clips.labelled)
+            else _Scored(clips, data.prompts[name], windows, job.eval_batch_size, clips.labelled)
             for name, clips in data.corpus.splits.items()
         }
         source = pretrained_folder(job)
@@ -145,10 +150,8 @@ class FineTuneWhisper(Task):
 
     def predict(self, model: nn.Module, inputs: dict[str, Any], any_unfinished: AnyUnfinished) -> list[Record]:
         window, rules = self._usage(tuned=self._tuned)
-        size, vocabulary = self._job.eval_batch_size, self._data.pretrained.vocabulary
-        written = generate(
-            model, inputs["waves"], inputs["prefixes"], window, rules, batch_size=size, any_unfinished=any_unfinished
-        )
+        vocabulary = self._data.pretrained.vocabulary
+        written = generate(model, inputs["heard"][window], inputs["prefixes"], rules, any_unfinished)
         return [
             {"text": vocabulary.decode(*pieces), "unfinished": max(map(len, pieces)) == rules.max_new_tokens}
             for pieces in written

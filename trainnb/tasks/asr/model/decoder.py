@@ -7,14 +7,13 @@ __all__ = ['Cache', 'DecoderBlock', 'Decoder', 'SpeechModel']
 
 # %% ../../../../nbs/tasks/asr/model/decoder.ipynb #ffa04217
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ....models.speech_layers import Attend, FramePacking, feed_forward, sinusoids, split_heads
-from ..data.architecture import Architecture, subsampled
-from .encoder import Encoder, run
+from ..data.architecture import Architecture
+from .encoder import Encoder, Joined, run
 
 # %% ../../../../nbs/tasks/asr/model/decoder.ipynb #97a35533
 class Cache:
@@ -90,7 +89,7 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """`text` counts each clip's tokens; with a `cache`, these are the newest tokens of its hypotheses."""
         hidden = self.embedding(tokens)
-        positions = text.index % text.longest if cache is None else tokens.new_full((1,), cache.length)
+        positions = text.places if cache is None else tokens.new_full((1,), cache.length)
         hidden = self.dropout(hidden * hidden.shape[1] ** 0.5 + sinusoids(positions, hidden.shape[1]).to(hidden.dtype))
         for block in self.blocks:
             hidden = run(block, hidden, text, states, speech, cache, again=self.checkpointing)
@@ -109,10 +108,7 @@ class SpeechModel(nn.Module):
         self.ctc_head = nn.Linear(sizes.hidden_size, vocab_size)
         self.decoder = Decoder(sizes, vocab_size, checkpointing=checkpointing)
 
-    def forward(
-        self, features: Tensor, frames: Sequence[int], tokens: Tensor, lengths: Sequence[int]
-    ) -> tuple[Tensor, ...]:
+    def forward(self, features: Tensor, clips: Joined, tokens: Tensor, text: FramePacking) -> tuple[Tensor, ...]:
         """The encoder's states, CTC's logits for each, and the decoder's logits for each token; all packed."""
-        states = self.encoder(features, frames)
-        speech = FramePacking([subsampled(length) for length in frames], states.device)
-        return states, self.ctc_head(states), self.decoder(tokens, FramePacking(lengths, states.device), states, speech)
+        states = self.encoder(features, clips)
+        return states, self.ctc_head(states), self.decoder(tokens, text, states, clips.packing)

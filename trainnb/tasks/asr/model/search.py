@@ -65,7 +65,7 @@ class Search:
         """The decoder's best token at every turn."""
         limits, cache, end = self._limits(max_length), Cache(), self.vocabulary.end
         text, written = (
-            FramePacking([1] * len(limits), limits.device),
+            FramePacking.of([1] * len(limits), limits.device),
             torch.full_like(limits, self.vocabulary.start)[:, None],
         )
         done = torch.zeros_like(limits, dtype=torch.bool)
@@ -83,7 +83,7 @@ class Search:
         limits, cache, end = self._limits(max_length), Cache(), self.vocabulary.end
         clip, text = (
             torch.arange(len(limits), device=limits.device)[:, None],
-            FramePacking([beams] * len(limits), limits.device),
+            FramePacking.of([beams] * len(limits), limits.device),
         )
         written = limits.new_full((len(limits), beams, 1), self.vocabulary.start)
         done = torch.zeros_like(written[..., 0], dtype=torch.bool)
