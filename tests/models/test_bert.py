@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
 from trainnb.models import packed_attention
-from trainnb.models.bert import PackedClassifier, encode, has_fast_path
+from trainnb.models.bert import PackedClassifier, TokenLayout, encode, has_fast_path, use_packed_layers
 from trainnb.models.packed_attention import Packing
 from trainnb.tasks.classify.model import padded_inputs
 
@@ -112,7 +112,8 @@ def test_any_set_of_positions_can_be_read(lengths, share):
     read = np.flatnonzero(np.random.default_rng(1).random(lengths.sum()) < share)
     padded = padded_inputs(body.config, packed, lengths, lengths.max())
     expected = body(**padded).last_hidden_state[padded["attention_mask"].bool()][read]
-    found = encode(body, packed["input_ids"], packed["token_type_ids"], lengths, read)
+    use_packed_layers(body)
+    found = encode(body, packed["input_ids"], packed["token_type_ids"], TokenLayout.of(lengths, read))
     ours, stock = (torch.autograd.grad(h.sin().sum() / max(1, len(h)), body.parameters()) for h in (found, expected))
     torch.testing.assert_close((found, ours), (expected, stock), atol=1e-4, rtol=1e-4)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from trainnb.checks.job import (
     check_arithmetic,
+    check_compile,
     check_loaders,
     check_machine,
     check_rates,
@@ -148,6 +149,7 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
     sized = job.model_copy(update={"fixed_shapes": True}) if job.device == "hpu" and job.fixed_shapes is None else job
     with found.catching("cluster"):
         layout = resolve_layout(job)
+        found.add(check_compile(job, accelerator=expects_accelerator(job)), lenient=planning)
         found.add(check_machine(job, accelerator=expects_accelerator(job)), lenient=planning)
         site = site_of(job)
         found.add([*check_site(job, site, layout), check_loaders(job, layout, site)])

@@ -67,6 +67,8 @@ class _OneDnnLinear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by the faster library."""
+    if torch.compiler.is_compiling():
+        return F.linear(x, weight, bias)
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if plain and x.ndim > 1 and x.numel() * len(weight) >= 2**21 and uses_onednn():
         result: Tensor = _OneDnnLinear.apply(x.contiguous(), weight, bias)  # type: ignore[no-untyped-call]
@@ -76,7 +78,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 # %% ../../nbs/models/cpu_ops.ipynb #8fcd3369
 def dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
     """`F.dropout`, with fewer random bits on a CPU."""
-    dropped = round(p * 2**16)
+    dropped = 0 if torch.compiler.is_compiling() else round(p * 2**16)
     if not (training and x.is_cpu and 0 < dropped < 2**16):
         return F.dropout(x, p, training)
     generator = np.random.SFC64(int(torch.randint(2**62, ())))

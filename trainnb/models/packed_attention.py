@@ -7,14 +7,15 @@ __all__ = ['Packing']
 
 # %% ../../nbs/models/packed_attention.ipynb #ffa04217
 import math
-from functools import cache, cached_property
+from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import register_pytree_node
 
 from ..data.order import Indices
 from .cpu_ops import dropout
@@ -42,27 +43,59 @@ class _Gather(torch.autograd.Function):
         return grad.index_select(0, ctx.slots), None, None
 
 
+class _Sequences(NamedTuple):
+    """Where the queries, or the keys, of each sequence are."""
+
+    bounds: Tensor
+    longest: int
+    sources: Tensor
+    """The token in each slot of the padded groups."""
+    slots: Tensor
+    """The slot of each token."""
+    real: Tensor
+    """Whether a slot is not padding."""
+    shapes: list[tuple[int, int]]
+    """The sequences and the length of each group."""
+
+    def by_group(self, values: Tensor) -> list[Tensor]:
+        parts = values.split([math.prod(shape) for shape in self.shapes])
+        return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+
+def _sequences(lengths: Indices, groups: list[Indices], device: torch.device) -> _Sequences:
+    bounds, sources, used = np.cumsum([0, *lengths]), [], []
+    for group in groups:
+        ends = bounds[group + 1, None]
+        wanted = bounds[group, None] + np.arange(max(1, lengths[group].max()))
+        sources.append(np.minimum(wanted, ends - 1).clip(0))
+        used.append(wanted < ends)
+    source, real = np.concatenate(sources, axis=None), np.concatenate(used, axis=None)
+    slots = np.empty(bounds[-1], np.int64)
+    slots[source[real]] = np.flatnonzero(real)
+    starts, *indices = (to_device(values, device) for values in (bounds.astype(np.int32), source, slots, real))
+    return _Sequences(starts, int(lengths.max()), *indices, [group.shape for group in sources])  # type: ignore[call-arg, arg-type]
+
+# %% ../../nbs/models/packed_attention.ipynb #f8ace4a2
 class _Padded:
     """Moves `(tokens, heads, size)` to and from one `(sequences, heads, length, size)` for each group."""
 
-    def __init__(self, lengths: Indices, groups: list[Indices], heads: int, device: torch.device) -> None:
-        sources, used, self.real = [], [], []
-        for group in groups:
-            ends = np.cumsum(lengths)[group, None, None]
-            wanted = ends - lengths[group, None, None] + np.arange(max(1, lengths[group].max()))
-            sources.append(np.minimum(wanted, ends - 1).clip(0) * heads + np.arange(heads)[:, None])
-            used.append((wanted < ends).repeat(heads, 1))
-            self.real.append(to_device(wanted < ends, device))
-        source, filled = np.concatenate(sources, axis=None), np.flatnonzero(np.concatenate(used, axis=None))
-        slots = np.empty_like(filled)
-        slots[source[filled]] = filled
-        self._sources, self._slots = to_device(source, device), to_device(slots, device)
-        self._heads, self._shapes = heads, [group.shape for group in sources]
+    def __init__(self, sequences: _Sequences, heads: int) -> None:
+        device, self._heads = sequences.sources.device, heads
+        self._shapes = [(count, heads, length) for count, length in sequences.shapes]
+        head = torch.arange(heads, device=device)[:, None]
+        groups = sequences.by_group(sequences.sources * heads)
+        self._sources = torch.cat([(group[:, None] + head).flatten() for group in groups])
+        numbers = self._by_group(torch.arange(len(self._sources), device=device)[:, None])
+        by_slot = torch.cat([group.transpose(1, 2).reshape(-1, heads) for group in numbers])
+        self._slots = by_slot.index_select(0, sequences.slots).flatten()
+        self.real = sequences.by_group(sequences.real)
 
-    def split(self, packed: Tensor) -> list[Tensor]:
-        rows = _Gather.apply(packed.flatten(0, 1), self._sources, self._slots)  # type: ignore[no-untyped-call]
+    def _by_group(self, rows: Tensor) -> list[Tensor]:
         parts = rows.split([math.prod(shape) for shape in self._shapes])
         return [part.view(*shape, -1) for part, shape in zip(parts, self._shapes, strict=True)]
+
+    def split(self, packed: Tensor) -> list[Tensor]:
+        return self._by_group(_Gather.apply(packed.flatten(0, 1), self._sources, self._slots))  # type: ignore[no-untyped-call]
 
     def join(self, groups: list[Tensor]) -> Tensor:
         rows = torch.cat([group.flatten(0, 2) for group in groups]).index_select(0, self._slots)
@@ -77,9 +110,26 @@ def _attend_padded(query: Tensor, key: Tensor, value: Tensor, real: Tensor, p: f
     scores = torch.add(bias, query @ key.mT, alpha=query.shape[-1] ** -0.5)
     return dropout(scores.softmax(-1), p) @ value
 
+# %% ../../nbs/models/packed_attention.ipynb #de9a1aad
+def _one_group(packed: Tensor, sequences: _Sequences) -> tuple[Tensor, Tensor]:
+    wanted = sequences.bounds[:-1, None] + torch.arange(sequences.longest, device=packed.device)
+    return packed[wanted.clamp(max=len(packed) - 1)].transpose(1, 2), wanted < sequences.bounds[1:, None]
+
+
+def _attend_compiled(
+    query: Tensor, key: Tensor, value: Tensor, sides: tuple[_Sequences, _Sequences], p: float
+) -> Tensor:
+    queries, keys = sides
+    (padded_query, _), (padded_key, real) = _one_group(query, queries), _one_group(key, keys)
+    padded_value, _ = _one_group(value, keys)
+    context = F.scaled_dot_product_attention(padded_query, padded_key, padded_value, real[:, None, None], dropout_p=p)
+    tokens = torch.arange(len(query), device=query.device)
+    rows = (tokens[:, None] >= queries.bounds[1:]).sum(1)
+    return context.transpose(1, 2)[rows, tokens - queries.bounds[rows]]
+
 # %% ../../nbs/models/packed_attention.ipynb #a0a94d83
 @cache
-def _has_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+def _supports_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     return (
         device.type == "cuda"
         and dtype in (torch.float16, torch.bfloat16)
@@ -90,6 +140,14 @@ def _has_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> boo
         and torch.backends.cuda.is_flash_attention_available()
         and torch.cuda.get_device_capability(device) >= (8, 0)
     )
+
+
+def _has_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    return _supports_varlen(device, dtype, head_size)
+
+
+# What `torch.compiler.assume_constant_result` does, without the seconds that it takes to import the compiler.
+_has_varlen._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _attend_varlen(
@@ -108,46 +166,54 @@ def _attend_varlen(
 class Packing:
     """Sequences of these `lengths`, end to end. `read` lists the tokens that need an output, in rising order."""
 
-    def __init__(
-        self, lengths: Indices, device: torch.device, read: Indices | None = None, *, recompute_activation: bool = False
-    ) -> None:
-        self.recompute_activation = recompute_activation
-        """Whether layers remake their activation in the backward pass."""
-        self._device = device
-        self._keys = self._queries = np.asarray(lengths, dtype=np.int64)
-        self._layouts: dict[int, tuple[_Padded, _Padded]] = {}
-        self._read = None
+    def __init__(self, lengths: Indices, device: torch.device, read: Indices | None = None) -> None:
+        counts = lengths = np.asarray(lengths, dtype=np.int64)
+        groups = _groups(lengths)
+        self._keys = _sequences(lengths, groups, device)
+        self._selected: tuple[Tensor, _Sequences] | None = None
         if read is not None:
             if (np.diff(read) < 0).any():
                 raise ValueError("the tokens to read must be in rising order")
-            self._queries = np.diff(np.searchsorted(read, np.cumsum(lengths)), prepend=0)
-            self._read = to_device(np.array(read, dtype=np.int64), device)
+            counts = np.diff(np.searchsorted(read, np.cumsum(lengths)), prepend=0)
+            self._selected = to_device(np.array(read, dtype=np.int64), device), _sequences(counts, groups, device)
+        self._all_have_queries = bool(counts.all())
+        self._layouts: dict[int, tuple[_Padded, _Padded]] = {}
 
     def select(self, hidden: Tensor) -> Tensor:
         """The rows of `hidden` that need an output."""
-        return hidden if self._read is None else hidden.index_select(0, self._read)
+        return hidden if self._selected is None else hidden.index_select(0, self._selected[0])
+
+    @property
+    def _queries(self) -> _Sequences:
+        return self._keys if self._selected is None else self._selected[1]
+
+    @property
+    def _bounds(self) -> tuple[Tensor, Tensor, int, int]:
+        return self._queries.bounds, self._keys.bounds, self._queries.longest, self._keys.longest
 
     def _padded(self, heads: int) -> tuple[_Padded, _Padded]:
         if heads not in self._layouts:
-            groups = _groups(self._keys)
-            keys = _Padded(self._keys, groups, heads, self._device)
-            queries = keys if self._read is None else _Padded(self._queries, groups, heads, self._device)
-            self._layouts[heads] = queries, keys
+            keys = _Padded(self._keys, heads)
+            self._layouts[heads] = keys if self._selected is None else _Padded(self._queries, heads), keys
         return self._layouts[heads]
-
-    @cached_property
-    def _bounds(self) -> tuple[Tensor, Tensor, int, int]:
-        queries, keys = (
-            to_device(np.cumsum([0, *lengths], dtype=np.int32), self._device) for lengths in (self._queries, self._keys)
-        )
-        return queries, keys, int(self._queries.max()), int(self._keys.max())
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, p: float = 0.0) -> Tensor:
         """Attention over `(tokens, heads, size)` tensors, with dropout `p`. `query` has only the selected tokens."""
         if not len(query):  # Nothing is read, but every parameter must still get a gradient.
             return query + key[:0] + value[:0]
-        if self._queries.all() and _has_varlen(query.device, query.dtype, query.shape[-1]):
+        if self._all_have_queries and _has_varlen(query.device, query.dtype, int(query.shape[-1])):
             return _attend_varlen(query, key, value, self._bounds, p)
+        if torch.compiler.is_compiling():
+            return _attend_compiled(query, key, value, (self._queries, self._keys), p)
         queries, keys = self._padded(query.shape[1])
         groups = zip(queries.split(query), keys.split(key), keys.split(value), keys.real, strict=True)
         return queries.join([_attend_padded(*group, p) for group in groups])
+
+
+def _rebuilt(values: Any, names: list[str]) -> Packing:
+    packing = object.__new__(Packing)
+    vars(packing).update(zip(names, values, strict=True))
+    return packing
+
+
+register_pytree_node(Packing, lambda packing: (list(vars(packing).values()), list(vars(packing))), _rebuilt)

@@ -7,7 +7,7 @@ __all__ = ['recompute']
 
 # %% ../../nbs/models/recompute.ipynb #ba1d0afb
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from torch import Tensor
 # %% ../../nbs/models/recompute.ipynb #1f070321
 def recompute(tensor: Tensor, make: Callable[[], Tensor]) -> AbstractContextManager[object]:
     """Operations inside do not keep `tensor` for their backward pass, but call `make` then."""
+    if torch.compiler.is_compiling():  # The compiler decides for itself what to keep.
+        return nullcontext()
     identity = id(tensor)  # A reference would keep it alive.
     return torch.autograd.graph.saved_tensors_hooks(
         lambda saved: None if id(saved) == identity else saved, lambda kept: make() if kept is None else kept

@@ -118,9 +118,10 @@ _TRAINER = {
     **each("no_cuda use_cpu", on("device", "cpu")),
     **no_effect("greater_is_better remove_unused_columns logging_dir logging_first_step log_level log_on_each_node"),
     **no_effect("ddp_find_unused_parameters ddp_backend ddp_bucket_cap_mb dataloader_pin_memory disable_tqdm"),
+    "torch_compile": replace(to("compile", truth), switch=True),
     "tf32": replace(to("tf32", truth), switch=True),
     **no_effect("dataloader_persistent_workers dataloader_prefetch_factor eval_accumulation_steps save_safetensors"),
-    **no_effect("group_by_length predict_with_generate torch_compile skip_memory_metrics use_fast_tokenizer"),
+    **no_effect("group_by_length predict_with_generate skip_memory_metrics use_fast_tokenizer"),
     **no_effect("pad_to_max_length save_on_each_node use_lazy_mode"),
 }
 _TRAINER_DEFAULTS = {

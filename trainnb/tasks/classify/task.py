@@ -19,7 +19,7 @@ from ...config.job import Job
 from ...data.fixed_shapes import fixed_length
 from ...data.hub import model_config, model_folder, pretrained_folder
 from ...data.order import Indices
-from ...models.bert import PackedClassifier, has_fast_path
+from ...models.bert import PackedClassifier, TokenLayout, first_tokens, has_fast_path
 from ...models.cpu_ops import use_cpu_kernels
 from ...models.huggingface import checkpoint_activations
 from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task
@@ -70,7 +70,7 @@ class _Texts(Split):
         if self.token_types:
             inputs["token_type_ids"] = torch.from_numpy(types)
         if self.packed:
-            inputs["lengths"] = lengths
+            inputs["lengths"] = TokenLayout.of(lengths, first_tokens(lengths))
         else:
             longest = int(lengths.max())
             width = longest if self.fixed_up_to is None else fixed_length(longest, self.fixed_up_to)

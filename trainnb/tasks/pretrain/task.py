@@ -27,7 +27,13 @@ from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task
 from .data.model_config import SUM_LAYOUT, weights_source
 from .data.pairs import Masker
 from .data.shuffle import Example, Windows
-from .model.heads import Pretrainer, pretraining_config, pretraining_weights, stock_model
+from trainnb.tasks.pretrain.model.heads import (
+    MaskedLayout,
+    Pretrainer,
+    pretraining_config,
+    pretraining_weights,
+    stock_model,
+)
 from .prepare import load, token_strings
 from .settings import Settings
 
@@ -51,8 +57,8 @@ def packed_inputs(examples: Sequence[Example]) -> dict[str, Any]:
     ids, segments, _, positions, labels = zip(*examples, strict=True)
     lengths = np.array([len(row) for row in ids])
     masked = np.concatenate([row + start for row, start in zip(positions, first_tokens(lengths), strict=True)])
-    rows = {"input_ids": _joined(ids), "token_type_ids": _joined(segments), "masked": masked, "lengths": lengths}
-    return {**rows, "labels": _joined(labels)}
+    rows = {"input_ids": _joined(ids), "token_type_ids": _joined(segments), "masked": torch.from_numpy(masked)}
+    return {**rows, "lengths": MaskedLayout.of(lengths, masked), "labels": _joined(labels)}
 
 
 def padded_inputs(examples: Sequence[Example], width: int, predictions: int) -> dict[str, Any]:
