@@ -32,7 +32,12 @@ def classifier(family, **options):
 def pretrainer(**changes):
     def inputs(ids, lengths):
         masked = np.flatnonzero(ids.numpy() % 3 == 0)
-        return {"input_ids": ids, "token_type_ids": ids * 0, "masked": None, "lengths": MaskedLayout.of(lengths, masked)}
+        return {
+            "input_ids": ids,
+            "token_type_ids": ids * 0,
+            "masked": None,
+            "lengths": MaskedLayout.of(lengths, masked),
+        }
 
     return Pretrainer(stock_model(pretraining_config(SIZES | changes, next_sentence=True)).train()), inputs
 

@@ -89,6 +89,7 @@ class Job(Section):
     reduce_precision: Literal["fp32", "bf16", "fp16"] | None = setting(
         None, "Send gradients between workers in this precision. Default: the engine's own.", "execution"
     )
+    compile: bool = setting(False, "Train through torch.compile, one block of the model at a time.", "execution")
     tf32: bool = setting(False, "On a GPU, let fp32 matmuls use tensor cores, with 10 bits of mantissa.", "execution")
     loader_workers: NonNegativeInt | Literal["auto"] = setting(
         0, "Processes that prepare batches for each worker; `auto` starts some on an accelerator only.", "execution"

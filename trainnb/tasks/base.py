@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.order import Indices, derive_seed, shuffled
+from ..models.blocks import repeated_layers
 
 # %% ../../nbs/tasks/base.ipynb #c7cbfa05
 @dataclass(frozen=True)
@@ -92,6 +93,10 @@ class Task(ABC):
     @abstractmethod
     def build_model(self) -> nn.Module:
         """The model, with the job's dropout and activation checkpointing. Buffers are real; parameters are not yet."""
+
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        """The parts of `model` that `compile` compiles one by one. The forward pass has to call each as a module."""
+        return repeated_layers(model) or [model]
 
     @abstractmethod
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:

@@ -15,8 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from ...config.job import Job
+from ...models.blocks import compile_blocks
 from ...models.weights import meta_parameters
 from ...tasks.base import Task
+from .rehearsal import rehearsed
 from ..runtime.attention import AttentionKernels
 from ..runtime.devices import Device
 
@@ -50,6 +52,8 @@ class Engine(ABC):
         self.job, self.device = job, device
         with meta_parameters():
             self.model = task.build_model()
+        if job.compile:
+            compile_blocks(task.blocks(self.model))
         self.parameters = dict(self.model.named_parameters())
         stored = self.model.state_dict(keep_vars=True)
         buffers = {name: buffer for name, buffer in self.model.named_buffers() if name in stored}
@@ -64,12 +68,17 @@ class Engine(ABC):
         """`method(model, inputs, *arguments)`, with the inputs on the device. The first in training logs its kernel."""
         inputs = self.device.put(inputs)
         if self._named_attention or not self.model.training:
-            return self.module(method, inputs, *arguments)
+            return self._call(method, inputs, *arguments)
         self._named_attention = True
         with AttentionKernels() as kernels:
-            outputs = self.module(method, inputs, *arguments)
+            outputs = self._call(method, inputs, *arguments)
         print(f"Attention kernel: {kernels}")
         return outputs
+
+    def _call(self, method: Callable[..., Any], inputs: dict[str, Any], *arguments: Any) -> Any:
+        if self.job.compile:
+            return rehearsed(lambda its: self.module(method, its, *arguments), inputs, self.model, self.device.torch)
+        return self.module(method, inputs, *arguments)
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
