@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from common import isolated, machine, table, updates
+from matmuls import matmul_rate
 
 import trainnb
 from trainnb.config.changes import change
@@ -91,7 +92,9 @@ def run_espnet(python: str, batches: Path) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", help="a LibriSpeech folder, or any other speech corpus")
-    parser.add_argument("--espnet-python", required=True, help="the Python of an environment with ESPnet")
+    parser.add_argument(
+        "--espnet-python", help="the Python of an environment with ESPnet; without it, no peer is timed"
+    )
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--steps", type=int, default=6, help="timed updates in each round")
@@ -102,23 +105,25 @@ def main() -> None:
         folder, rows = Path(scratch), []
         job = make_job(arguments, folder)
         frames = isolated(save_batches, job, folder).value[WARM_UP:]
-        audio_seconds = sum(frames) / 100
+        audio_seconds, bound = sum(frames) / 100, isolated(matmul_rate, job, "tokens").value
         for number in range(1, arguments.rounds + 1):
             run = trainnb.train(change(job, {"run_dir": str(folder / f"run-{number}")}))
             steps = updates(run.path, warmup=WARM_UP)
             assert [step["tokens"] for step in steps] == frames, "the two would not be timed on the same batches"
-            peer = run_espnet(arguments.espnet_python, folder / "batches.pt")
-            ours, theirs = sum(step["step_seconds"] for step in steps), sum(peer["seconds"][WARM_UP:])
-            rows.append(
-                {
-                    "round": number,
-                    "trainnb, audio s/s": audio_seconds / ours,
-                    "ESPnet, audio s/s": audio_seconds / theirs,
-                    "ratio": theirs / ours,
-                    "trainnb's wait for data": f"{run.summary['timing']['seconds']['data'] / ours:.1%}",
-                }
-            )
-    print(f"{machine()}; ESPnet {peer['version']} with {peer['parameters'] / 1e6:.1f}M parameters")
+            ours = sum(step["step_seconds"] for step in steps)
+            row = {
+                "round": number,
+                "trainnb, audio s/s": audio_seconds / ours,
+                "share of bare matmuls": f"{sum(frames) / ours / bound:.0%}",
+                "wait for data": f"{run.summary['timing']['seconds']['data'] / ours:.1%}",
+            }
+            if arguments.espnet_python:
+                peer = run_espnet(arguments.espnet_python, folder / "batches.pt")
+                theirs = sum(peer["seconds"][WARM_UP:])
+                name = f"ESPnet {peer['version']}, {peer['parameters'] / 1e6:.1f}M parameters"
+                row |= {name: audio_seconds / theirs, "ratio": theirs / ours}
+            rows.append(row)
+    print(machine())
     print(f"{arguments.precision}, {arguments.steps} updates of {arguments.batch_size} clips, {audio_seconds:.0f} s")
     print(table(rows))
 

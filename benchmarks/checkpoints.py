@@ -11,7 +11,6 @@ import argparse
 import json
 import os
 import shutil
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from common import isolated, machine, table, updates
+from common import isolated, machine, spread, table, updates
 
 import trainnb
 from trainnb.rundir.checkpoints import checkpoint_name, commit, list_checkpoints, partial_folder
@@ -53,6 +52,7 @@ def outcome(pauses: list[float], steps: list[float]) -> dict[str, float]:
 
 def trainnb_save(model: str, batch_size: int, folder: Path) -> dict[str, float]:
     """The real trainer. Its pause is the save, and the copy that it makes before the next optimizer step."""
+    from trainnb.training import trainer as loop
     from trainnb.training.checkpoint.manager import CheckpointManager
     from trainnb.training.engines.ddp import TorchEngine
     from trainnb.training.metrics.logger import MetricsLogger
@@ -62,7 +62,6 @@ def trainnb_save(model: str, batch_size: int, folder: Path) -> dict[str, float]:
     from trainnb.training.runtime.distributed import DistContext
     from trainnb.training.setup import make_phases
     from trainnb.training.state import TrainState
-    from trainnb.training.trainer import Trainer
 
     tune_cpu()
     run, data, dist, device = RunDir(folder), folder / "train.jsonl", DistContext(), select_device("cpu", 0)
@@ -79,8 +78,8 @@ def trainnb_save(model: str, batch_size: int, folder: Path) -> dict[str, float]:
     logger = MetricsLogger(run, job, [phase.plan], 0, is_main=True, alive=lambda: None)
     saver, pauses = CheckpointManager(run, job, engine, dist, logger.heartbeat), []
     parts = dict(engine=engine, dist=dist, checkpoints=saver, logger=logger, timer=Timer(job, run, dist, device, 0))
-    trainer = Trainer([phase], TrainState(), watchdog=SimpleNamespace(stop_reason=None), saved=False, **parts)
-    save = timed(trainer._save, pauses)
+    trainer = loop.Trainer([phase], TrainState(), watchdog=SimpleNamespace(stop_reason=None), saved=False, **parts)
+    save = timed(loop._save, pauses)
 
     def save_once(*arguments: Any, **options: Any) -> bool:
         if trainer.state.step == UPDATES:
@@ -89,7 +88,7 @@ def trainnb_save(model: str, batch_size: int, folder: Path) -> dict[str, float]:
         os.sync()
         return save(*arguments, **options)
 
-    trainer._save, saver.before_update = save_once, timed(saver.before_update, pauses)
+    loop._save, saver.before_update = save_once, timed(saver.before_update, pauses)
     with suppress(Done):
         trainer.train()
     saver.wait()
@@ -129,10 +128,6 @@ def trainer_save(model: str, batch_size: int, folder: Path) -> dict[str, float]:
     with suppress(Done):
         trainer.train()
     return outcome(pauses, steps)
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def compare_saves(model: str, batch_size: int, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""What the benchmarks share: contenders in turn, each in a fresh process; the bare matmuls; the report. Linux only."""
+"""What the benchmarks share: contenders in turn, each in a fresh process, and the report. Linux only."""
 
 import json
 import multiprocessing
@@ -8,8 +8,6 @@ import re
 import statistics
 import sys
 import tempfile
-import timeit
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
@@ -70,6 +68,15 @@ def rate(steps: Sequence[Mapping[str, Any]], unit: str = "samples") -> float:
     return sum(step[unit] for step in steps) / sum(step["step_seconds"] for step in steps)
 
 
+def with_trainnb(job: Any, warmup: int = 0) -> dict[str, float]:
+    """The speed of a whole run of `job`, which is then thrown away."""
+    import trainnb
+
+    with tempfile.TemporaryDirectory() as folder:
+        timed = updates(trainnb.train(trainnb.change(job, run_dir=f"{folder}/run")).path, warmup=warmup)
+    return {"rate": rate(timed), "samples": rate(timed), "tokens": rate(timed, "tokens")}
+
+
 def in_turn(sides: Mapping[str, Callable[[], Any]], rounds: int = 3) -> dict[str, list[Measured]]:
     """Run the sides one after the other, `rounds` times over, so that a slow spell of the machine meets them all.
 
@@ -89,83 +96,21 @@ def spread(values: Iterable[float], form: str = ",.2f") -> str:
     return f"{statistics.median(ordered):{form}} ({ordered[0]:{form}} to {ordered[-1]:{form}})"
 
 
-def side_by_side(results: Mapping[str, Sequence[Measured]], unit: str = "Samples/s") -> list[dict[str, Any]]:
-    """The results of `in_turn` as rows for `table`. A ratio is the first side's figure over another's, round by round."""
+def side_by_side(results: Mapping[str, Sequence[Measured]], share: float) -> list[dict[str, Any]]:
+    """The results of `in_turn` as rows for `table`, with the first side's `share` of its bare matmuls."""
     first, ours = next(iter(results.items()))
     return [
         {
             "": name,
-            unit: spread(run.rate for run in runs),
+            "Samples/s": spread(run.rate for run in runs),
             f"Ratio of {first}": spread(one.rate / run.rate for one, run in zip(ours, runs, strict=True))
             if name != first
             else "",
             "Peak MB": max(run.peak_mb for run in runs),
+            "Share of bare matmuls": f"{share:.0%}" if name == first else "",
         }
         for name, runs in results.items()
     ]
-
-
-_MATMULS = {"mm", "addmm", "addmm_", "_linear_pointwise", "convolution", "convolution_backward"}
-
-
-def matmul_seconds(work: Callable[[], object], repeats: int = 3) -> float:
-    """What the matmuls of the linear layers and convolutions in `work()` take alone, on a CPU. Attention is left out.
-
-    Each shape is repeated at once, so on operands that are in cache, and counts with its best time.
-    """
-    import torch
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    best: dict[Any, float] = {}
-    calls = []
-
-    class Clock(TorchDispatchMode):
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if (name := func.__name__.partition(".")[0]) in _MATMULS:
-                bare, operands = (torch.mm, args[-2:]) if "mm" in name else (func, args)
-                calls.append(key := (bare, *((x.shape, x.stride(), x.dtype) for x in operands if torch.is_tensor(x))))
-                if key not in best:
-                    best[key] = min(timeit.repeat(lambda: bare(*operands), number=1, repeat=repeats))
-            return func(*args, **(kwargs or {}))
-
-    with Clock():
-        work()
-    return sum(best[key] for key in calls)
-
-
-def matmul_rate(job: Any, unit: str = "samples", steps: int = 3) -> float:
-    """Samples or tokens a second if `job`'s first updates were only their matmuls, on one CPU worker.
-
-    Call it through `isolated`. trainnb's rate over this one is the task's share of its bare matmuls. Where rows differ
-    much in length, tokens give the steadier figure.
-    """
-    import numpy as np
-
-    from trainnb.config.registry import task_module
-    from trainnb.data.order import micro_batches
-    from trainnb.tasks.base import BatchSeed
-    from trainnb.training.engines.ddp import TorchEngine
-    from trainnb.training.runtime.cpu import tune_cpu
-    from trainnb.training.runtime.devices import select_device, settle
-
-    tune_cpu()
-    job, size = settle(job, device := select_device("cpu", 0)), job.global_batch_size
-    with tempfile.TemporaryDirectory() as folder:
-        task = task_module(job.task.kind, "task").make_task(job, Path(folder))
-        engine, train = TorchEngine(task, job, device, task.initial_weight), task.splits["train"]
-        limit, counts = job.micro_batch_size if isinstance(job.micro_batch_size, int) else size, Counter[str]()
-        engine.module.train()
-
-        def passes() -> None:
-            for step, start in enumerate(range(0, min(steps * size, len(train)), size), 1):
-                rows = train.order(np.arange(start, min(start + size, len(train))), seed=job.seed, epoch=0)
-                for part in micro_batches(rows, train.lengths(rows), rank=0, workers=1, limit=limit):
-                    batch = train.batch(part, BatchSeed(job.seed, 0, step))
-                    engine.backward(sum(engine.forward(task.loss, batch.inputs).values()))
-                    counts.update(samples=len(part), tokens=batch.tokens)
-
-        seconds = matmul_seconds(passes)
-    return counts[unit] / seconds
 
 
 def machine() -> str:

@@ -9,25 +9,26 @@ Trainer gets its rows from memory.
 
 import argparse
 import os
-import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from statistics import mean
+from statistics import median
 from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
-from common import Measured, isolated, machine, rate, table, updates
+from common import in_turn, isolated, machine, side_by_side, table, with_trainnb
+from matmuls import share_of_matmuls
 
 if TYPE_CHECKING:
     from trainnb import Job
 
 SMALL = {"num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024}
-MODELS = {"small": (SMALL, 16, 10), "base": ({"num_hidden_layers": 12}, 8, 5)}
-"""Each model's sizes, its batch, and its updates."""
-VOCABULARY, WARMUP = 30522, 2
+MODELS = {"small": (SMALL, 16), "base": ({"num_hidden_layers": 12}, 8)}
+"""Each model's sizes and its batch."""
+VOCABULARY, UPDATES = 30522, 50
 
 
 def write_shard(path: Path, rows: int = 16384, width: int = 128, predictions: int = 20) -> None:
@@ -69,11 +70,13 @@ def stock_trainer(shards: Path, sizes: dict[str, int], batch: int, steps: int, f
         def on_step_end(self, *_: object, **__: object) -> None:
             ends.append(time.perf_counter())
 
+        on_train_begin = on_step_end
+
     quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
     arguments = TrainingArguments(folder, per_device_train_batch_size=batch, max_steps=steps, use_cpu=True, **quiet)
     model = BertForPreTraining(BertConfig(vocab_size=VOCABULARY, **sizes))
     Trainer(model, arguments, train_dataset=rows, callbacks=[Clock()]).train()
-    return {"rate": batch * (steps - WARMUP) / (ends[-1] - ends[WARMUP - 1])}
+    return {"rate": batch * steps / (ends[-1] - ends[0])}
 
 
 def job_for(shards: Path, sizes: dict[str, int], **parameters: Any) -> "Job":
@@ -82,15 +85,6 @@ def job_for(shards: Path, sizes: dict[str, int], **parameters: Any) -> "Job":
     changes = {"task.max_length": 128, "optimizer.name": "adamw", "architecture": {"vocab_size": VOCABULARY, **sizes}}
     fixed: dict[str, Any] = {"learning_rate": 5e-5, "processes": 1, "device": "cpu", "final_evaluation": False}
     return trainnb.preset("bert-tiny", data=shards, overrides=changes, **fixed, **parameters)
-
-
-def with_trainnb(shards: Path, sizes: dict[str, int], batch: int, steps: int, folder: str) -> dict[str, float]:
-    import trainnb
-
-    run = trainnb.train(job_for(shards, sizes, global_batch_size=batch, max_steps=steps, run_dir=folder))
-    timed = updates(run.path, warmup=WARMUP)
-    shutil.rmtree(folder)
-    return {"rate": rate(timed), "tokens": rate(timed, "tokens")}
 
 
 def read_epoch(shards: Path, batch: int = 16) -> float:
@@ -106,17 +100,15 @@ def read_epoch(shards: Path, batch: int = 16) -> float:
     return (time.perf_counter() - start) * batch / len(rows)
 
 
-def compare(shards: Path, name: str, rounds: int, scratch: Path) -> dict[str, Any]:
-    results: dict[Callable[..., Any], list[Measured]] = {stock_trainer: [], with_trainnb: []}
-    for _ in range(rounds):
-        for contender, found in results.items():
-            found.append(isolated(contender, shards, *MODELS[name], str(scratch / "run")))
-            shutil.rmtree(scratch / "run", ignore_errors=True)
-    stock, ours = (mean(result.value["rate"] for result in found) for found in results.values())
-    peaks = [max(result.peak_mb for result in found) for found in results.values()]
-    row = {"Model": name, "Batch": MODELS[name][1], "Trainer, rows/s": stock, "trainnb, rows/s": ours}
-    row |= {"Ratio": ours / stock, "trainnb, tokens/s": mean(one.value["tokens"] for one in results[with_trainnb])}
-    return row | {"Trainer, MB": peaks[0], "trainnb, MB": peaks[1]}
+def compare(shards: Path, name: str, rounds: int, scratch: Path) -> float:
+    """Print the table, and give trainnb's rows a second."""
+    sizes, batch = MODELS[name]
+    job = job_for(shards, sizes, global_batch_size=batch, max_steps=UPDATES)
+    peer = partial(stock_trainer, shards, sizes, batch, UPDATES, str(scratch / "run"))
+    results = in_turn({"trainnb": partial(with_trainnb, job), "Trainer": peer}, rounds)
+    rows = side_by_side(results, share_of_matmuls(job, results["trainnb"]))
+    print(f"{name}, batch {batch}", table(rows), sep="\n\n", end="\n\n", flush=True)
+    return median(run.rate for run in results["trainnb"])
 
 
 def reading(shards: Path, rows_per_second: float, scratch: Path) -> Iterator[dict[str, float]]:
@@ -138,7 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shards", type=Path, help="a folder with a few *training* shards of width 128")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scratch, shards = Path(name), arguments.shards
@@ -147,9 +139,9 @@ def main() -> None:
             (shards := scratch / "shards").mkdir()
             for number in range(2):
                 write_shard(shards / f"training_{number}.hdf5")
-        rows = [compare(shards, model, arguments.rounds, scratch) for model in arguments.models]
-        print(machine(), table(rows), sep="\n\n", end="\n\n", flush=True)
-        print(table(list(reading(shards, rows[0]["trainnb, rows/s"], scratch))))
+        print(machine(), end="\n\n")
+        rates = [compare(shards, model, arguments.rounds, scratch) for model in arguments.models]
+        print(table(list(reading(shards, rates[0], scratch))))
 
 
 if __name__ == "__main__":

@@ -8,68 +8,49 @@ DATA is a folder with TNEWS's train.json and dev.json.
 
 import argparse
 import json
-import random
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from common import Measured, isolated, machine, matmul_seconds, memory_mb, rate, table, updates
+from common import in_turn, isolated, machine, memory_mb, side_by_side, table, with_trainnb
+from matmuls import share_of_matmuls
+
+if TYPE_CHECKING:
+    from trainnb import Job
 
 BATCH, MAX_LENGTH, SEED = 32, 128, 42
-TRAINER_MODES = {"padded to 128": 6.0, "dynamic padding": 1.6, "grouped by length": 1.15}  # With our targets.
+PEERS = {"grouped": "grouped by length", "dynamic": "dynamic padding", "padded": "padded to 128"}
 
 
-def typical(batches: list[list[int]], width: Callable[[list[int]], int], count: int) -> list[list[int]]:
-    """`count` batches that stand for an epoch: those at evenly spaced quantiles of their padded width.
-
-    A short stretch of the length-grouped order holds only long batches or only short ones, so it cannot be timed as is.
-    """
-    ranked = sorted(batches, key=width)
-    chosen = [ranked[int((index + 0.5) * len(ranked) / count)] for index in range(count)]
-    return random.Random(SEED).sample(chosen, count)
-
-
-def stock_trainer(args: argparse.Namespace, mode: str) -> dict[str, float]:
+def stock_trainer(args: argparse.Namespace, peer: str) -> float:
     import transformers as hf
-    from transformers.trainer_pt_utils import get_length_grouped_indices
 
     hf.set_seed(SEED)
-    rows = [json.loads(line) for line in (args.data / "train.json").read_text(encoding="utf-8").splitlines()]
-    labels = sorted({row["label"] for row in rows})
-    tokenizer, padded = hf.AutoTokenizer.from_pretrained(args.model), mode == "padded to 128"
-
-    def encode(row: dict[str, str]) -> dict[str, Any]:
-        return {
-            **tokenizer(row["sentence"], truncation=True, max_length=MAX_LENGTH),
-            "label": labels.index(row["label"]),
-        }
-
-    def width(batch: list[int]) -> int:
-        return MAX_LENGTH if padded else max(lengths[index] for index in batch)
-
-    chunks = ([row["sentence"] for row in rows[start : start + 1000]] for start in range(0, len(rows), 1000))
-    lengths = [min(len(ids), MAX_LENGTH) for chunk in chunks for ids in tokenizer(chunk)["input_ids"]]
-    grouped = mode == "grouped by length"
-    order = get_length_grouped_indices(lengths, BATCH) if grouped else random.sample(range(len(rows)), len(rows))
-    epoch = [order[start : start + BATCH] for start in range(0, len(order) - BATCH + 1, BATCH)]
-    timed = typical(epoch, width, max(2, args.steps // 6) if padded else args.steps)
-    batches = [max(timed, key=width)] * 2 + timed  # The warm-up claims all the memory that the timed updates need.
-    examples, ends = [encode(rows[index]) for batch in batches for index in batch], []
-    rows.clear()
+    with (args.data / "train.json").open(encoding="utf-8") as file:
+        rows = [json.loads(line) for line in islice(file, args.rows)]
+    labels, tokenizer = sorted({row["label"] for row in rows}), hf.AutoTokenizer.from_pretrained(args.model)
+    examples = [
+        {**tokenizer(row["sentence"], truncation=True, max_length=MAX_LENGTH), "label": labels.index(row["label"])}
+        for row in rows
+    ]
+    stamps = []
 
     class Clock(hf.TrainerCallback):
-        def on_step_end(self, *_: object, **__: object) -> None:
-            ends.append(time.perf_counter())
+        def on_epoch_begin(self, *_: object, **__: object) -> None:
+            stamps.append(time.perf_counter())
+
+        on_epoch_end = on_epoch_begin
 
     with tempfile.TemporaryDirectory() as folder:
         settings = hf.TrainingArguments(
             folder,
             per_device_train_batch_size=BATCH,
             num_train_epochs=1,
-            train_sampling_strategy="sequential",
+            train_sampling_strategy="group_by_length" if peer == "grouped" else "random",
             weight_decay=0.01,
             bf16=args.precision == "bf16",
             use_cpu=True,
@@ -77,102 +58,34 @@ def stock_trainer(args: argparse.Namespace, mode: str) -> dict[str, float]:
             report_to="none",
         )
         model = hf.AutoModelForSequenceClassification.from_pretrained(args.model, num_labels=len(labels))
-        collate = hf.DataCollatorWithPadding(
-            tokenizer, "max_length" if padded else True, MAX_LENGTH if padded else None
-        )
+        collate = hf.DataCollatorWithPadding(tokenizer, *(("max_length", MAX_LENGTH) if peer == "padded" else ()))
         trainer = hf.Trainer(model, settings, collate, examples, callbacks=[Clock()])
         trainer.remove_callback(hf.ProgressCallback)
         trainer.train()
-    return {
-        "rate": BATCH * len(timed) / (ends[-1] - ends[1]),
-        "tokens": sum(map(width, timed)) / len(timed),
-        "epoch tokens": sum(map(width, epoch)) / len(epoch),
-        "real tokens": sum(lengths) / len(lengths),
-    }
+    return len(examples) / (stamps[1] - stamps[0])
 
 
-def ours(args: argparse.Namespace) -> dict[str, Any]:
+def make_job(args: argparse.Namespace, **more: Any) -> "Job":
     import trainnb
 
-    with tempfile.TemporaryDirectory() as folder:
-        job = trainnb.preset(
-            "tnews",
-            data=str(args.data),
-            model=args.model,
-            run_dir=f"{folder}/run",
-            global_batch_size=BATCH,
-            max_steps=args.warmup + args.steps,
-            precision=args.precision,
-            seed=SEED,
-            eval_every=0,
-            overrides={"final_evaluation": False, "checkpoints.monitor": None, "device": "cpu"},
-        )
-        trainnb.train(job)
-        timed = updates(job.run_dir, warmup=args.warmup)
-        config = json.loads(Path(job.run_dir, "model", "config.json").read_text(encoding="utf-8"))
-    return {"rate": rate(timed), "tokens": rate(timed, "tokens") / rate(timed), "config": config}
+    settings = {"global_batch_size": BATCH, "epochs": 1, "precision": args.precision, "seed": SEED, "eval_every": 0}
+    overrides = {"final_evaluation": False, "checkpoints.monitor": None, "device": "cpu"}
+    files = {"data": str(args.data), "model": args.model, "max_train_examples": args.rows}
+    return trainnb.preset("tnews", overrides=overrides, **files, **settings, **more)
 
 
-def bound(config: dict[str, Any], tokens: int, precision: str, onednn: bool) -> float:
-    """Samples a second if an update were nothing but its linear layers, the last at one token a sample."""
-    width, inner, layers = (config[key] for key in ("hidden_size", "intermediate_size", "num_hidden_layers"))
-
-    def layer(queries: int) -> list[tuple[int, int, int]]:
-        return (
-            [(tokens, width, width)] * 2
-            + [(queries, width, width)] * 2
-            + [(queries, width, inner), (queries, inner, width)]
-        )
-
-    return BATCH / matmul_seconds(layer(tokens) * (layers - 1) + layer(BATCH), precision, onednn=onednn)
-
-
-def prepared(args: argparse.Namespace) -> None:
+def prepared(args: argparse.Namespace) -> "Job":
     import trainnb
 
-    trainnb.prepare(trainnb.preset("tnews", data=str(args.data), model=args.model))
+    trainnb.prepare(job := make_job(args))
+    return job
 
 
 def speed(args: argparse.Namespace) -> list[dict[str, Any]]:
-    results = {}
-
-    def measure(name: str, function: Callable[..., Any], *more: str, env: dict[str, str] | None = None) -> Measured:
-        results[name] = result = isolated(function, args, *more, env=env)
-        print(f"{name}: {result.value['rate']:.2f} samples/s, {result.peak_mb:,.0f} MB", flush=True)
-        return result
-
-    isolated(prepared, args)
-    tuned = measure("trainnb", ours)
-    plain = measure("trainnb, torch's own matmuls", ours, env={"TRAINNB_ONEDNN": "0"})
-    sizes = tuned.value["config"], round(tuned.value["tokens"] * BATCH), args.precision
-    limits = {
-        "Bare matmuls, fastest kernel": isolated(bound, *sizes, True).value,
-        "Bare matmuls, torch's own": isolated(bound, *sizes, False).value,
-    }
-    print(limits, flush=True)
-    for mode in TRAINER_MODES:
-        measure(f"Trainer, {mode}", stock_trainer, mode)
-    real = results["Trainer, dynamic padding"].value["real tokens"]
-    rows = [
-        {
-            "": name,
-            "Samples/s": result.value["rate"],
-            "trainnb's ratio": tuned.value["rate"] / result.value["rate"],
-            "With torch's own matmuls": plain.value["rate"] / result.value["rate"],
-            "Target": TRAINER_MODES.get(name.removeprefix("Trainer, "), ""),
-            "Peak MB": result.peak_mb,
-            "Tokens a sample, timed": result.value["tokens"],
-            "In an epoch": result.value.get("epoch tokens", real),
-        }
-        for name, result in results.items()
-    ]
-    for name, limit in limits.items():
-        ratios = {
-            "trainnb's ratio": tuned.value["rate"] / limit,
-            "With torch's own matmuls": plain.value["rate"] / limit,
-        }
-        rows.append({"": name, "Samples/s": limit, **ratios, "Target": 0.75})
-    return rows
+    job = isolated(prepared, args).value
+    peers = {f"Trainer, {PEERS[peer]}": partial(stock_trainer, args, peer) for peer in args.peers}
+    results = in_turn({"trainnb": partial(with_trainnb, job), **peers}, args.rounds)
+    return side_by_side(results, share_of_matmuls(job, results["trainnb"]))
 
 
 def data_memory(folder: Path, model: str) -> dict[str, Any]:
@@ -213,8 +126,9 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="google-bert/bert-base-chinese")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--steps", type=int, default=10, help="timed updates; fewer when padded to 128")
-    parser.add_argument("--warmup", type=int, default=5, help="trainnb's updates before those")
+    parser.add_argument("--rows", type=int, default=1600, help="the first rows, which make the epoch")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=["grouped"], help="how the Trainer pads")
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     report = table({"speed": speed, "memory": memory}[args.what](args))
     print(f"\n{machine()}; {args.precision}\n\n{report}")

@@ -1,24 +1,27 @@
 """Fine-tune Whisper with transformers' Seq2SeqTrainer and with trainnb, in the full window and shortened.
 
-    python benchmarks/whisper.py DATA OUT [--updates 12] [--clips 60]
+    python benchmarks/whisper.py speed DATA [--updates 50] [--batch-size 8]
+    python benchmarks/whisper.py errors DATA [--updates 50] [--clips 60]
 
 All get the same clips in the same order, with the same optimizer and schedule, and each computes its features as it
-goes. Training is timed and the models are kept in OUT; then they are scored on the test split, or else on the
-validation split. Only training needs a quiet machine, so `--stage` runs either half alone.
+goes. `speed` times them in turn. `errors` trains each once, and scores it on the test split, or else on the validation
+split; it needs no quiet machine.
 """
 
 import argparse
+import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import isolated, machine, rate, table, updates
+from common import in_turn, isolated, machine, side_by_side, table, with_trainnb
+from matmuls import share_of_matmuls
 
 import trainnb
 
-WARM_UP = 2
-CONTENDERS = {"trainer": "Seq2SeqTrainer", "full": "trainnb", "shortened": "trainnb, shortened"}
+CONTENDERS = {"full": "trainnb", "trainer": "Seq2SeqTrainer", "shortened": "trainnb, shortened"}
 
 
 def make_job(args: argparse.Namespace, contender: str) -> trainnb.Job:
@@ -28,6 +31,8 @@ def make_job(args: argparse.Namespace, contender: str) -> trainnb.Job:
         model=args.model,
         run_dir=str(args.out / contender),
         max_steps=args.updates,
+        global_batch_size=args.batch_size,
+        eval_every=0,
         overrides={
             "task.language": "english",
             "task.shorten_encoder": contender == "shortened",
@@ -41,10 +46,6 @@ def corpus_splits(job: trainnb.Job) -> dict[str, Any]:
     from trainnb.tasks.whisper.prepare import prepare
 
     return prepare(job).corpus.splits
-
-
-def with_trainnb(job: trainnb.Job) -> float:
-    return rate(updates(trainnb.train(job).path, warmup=WARM_UP))
 
 
 def with_trainer(job: trainnb.Job) -> float:
@@ -71,6 +72,8 @@ def with_trainer(job: trainnb.Job) -> float:
         def on_step_end(self, *_: object, **__: object) -> None:
             stamps.append(time.perf_counter())
 
+        on_train_begin = on_step_end
+
     class InOrder(hf.Seq2SeqTrainer):
         def _get_train_sampler(self, *_: object) -> torch.utils.data.Sampler:
             return torch.utils.data.SequentialSampler(order)
@@ -90,26 +93,17 @@ def with_trainer(job: trainnb.Job) -> float:
     InOrder(model, arguments, data_collator=collate, train_dataset=order, callbacks=[Clock()]).train()
     model.save_pretrained(Path(job.run_dir) / "model")
     processor.save_pretrained(Path(job.run_dir) / "model")
-    return job.global_batch_size * (len(stamps) - WARM_UP) / (stamps[-1] - stamps[WARM_UP - 1])
+    return len(order) / (stamps[-1] - stamps[0])
 
 
-def train(args: argparse.Namespace) -> None:
+def speed(args: argparse.Namespace) -> None:
     corpus_splits(make_job(args, "full"))  # So that no contender pays for the scan.
-    rows = []
-    for contender in args.contenders:
-        if (args.out / contender).exists():
-            raise SystemExit(f"{args.out / contender} exists. Give a new folder.")
-        found = isolated(with_trainer if contender == "trainer" else with_trainnb, make_job(args, contender))
-        first = rows[0]["samples/s"] if rows else found.value
-        rows.append(
-            {
-                "trained by": CONTENDERS[contender],
-                "samples/s": found.value,
-                "ratio": found.value / first,
-                "peak MB": found.peak_mb,
-            }
-        )
-    print(table(rows))
+    sides = {
+        CONTENDERS[name]: partial(with_trainer if name == "trainer" else with_trainnb, make_job(args, name))
+        for name in args.contenders
+    }
+    results, first = in_turn(sides, args.rounds), args.contenders[0]
+    print(table(side_by_side(results, share_of_matmuls(make_job(args, first), results[CONTENDERS[first]], "samples"))))
 
 
 def in_pipeline(model: str | Path, waves: list[np.ndarray]) -> list[str]:
@@ -120,11 +114,13 @@ def in_pipeline(model: str | Path, waves: list[np.ndarray]) -> list[str]:
     return [result["text"] for result in recognise(waves, batch_size=4, generate_kwargs=options)]
 
 
-def score(args: argparse.Namespace) -> None:
+def errors(args: argparse.Namespace) -> None:
     from transformers import WhisperTokenizer
 
     from trainnb.tasks.whisper.data.scores import whisper_scores
 
+    for name in args.contenders:
+        isolated(with_trainer if name == "trainer" else trainnb.train, make_job(args, name))
     splits = corpus_splits(make_job(args, "full"))
     clips = splits["test" if "test" in splits else "validation"]
     clips = clips.take(np.unique(np.linspace(0, len(clips) - 1, args.clips).round().astype(int)))
@@ -144,22 +140,21 @@ def score(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["speed", "errors"])
     parser.add_argument("data", type=Path, help="a corpus of English speech")
-    parser.add_argument("out", type=Path, help="a new folder for the models")
     parser.add_argument("--model", default="openai/whisper-tiny")
-    parser.add_argument("--updates", type=int, default=12, help="of 8 clips; the first two are not timed")
+    parser.add_argument("--updates", type=int, default=50)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--clips", type=int, default=60, help="how many to score, spread evenly over the split")
     parser.add_argument("--validation-fraction", type=float, default=0.1)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="trainnb first")
     parser.add_argument("--untuned", action="store_true", help="also score the model as it came")
-    parser.add_argument("--stage", choices=("train", "score"))
     args = parser.parse_args()
-    if args.updates <= WARM_UP:
-        parser.error(f"--updates must be above {WARM_UP}")
     print(machine())
-    for stage in (train, score):
-        if args.stage in (None, stage.__name__):
-            stage(args)
+    with tempfile.TemporaryDirectory() as folder:
+        args.out = Path(folder)
+        {"speed": speed, "errors": errors}[args.what](args)
 
 
 if __name__ == "__main__":

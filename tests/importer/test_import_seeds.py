@@ -69,6 +69,7 @@ def test_tnews_under_lightning(original):
         "The preset finds the columns by their usual names": "task.text_column task.label_column task.id_column",
         "The script logs at Lightning's default interval": "log_every",
         "The preset lets bucket sizes follow from the model's width": "deepspeed.extra",
+        "The preset fits its micro-batch to the GPU": "micro_batch_size",
     }
     assert_differs_only_by(imported.job, "tnews-3.9b", reasons)
 

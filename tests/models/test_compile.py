@@ -3,11 +3,17 @@
 import numpy as np
 import pytest
 import torch
+from helpers import assert_same_training
 from pretrain_fixtures import SIZES
 from transformers import AutoConfig, AutoModelForSequenceClassification
+from whisper_fixtures import make_checkpoint, make_corpus, tones
 
+import trainnb
+from trainnb.checks.job import check_compile
+from trainnb.config.registry import task_module
 from trainnb.models.bert import PackedClassifier, TokenLayout, first_tokens
 from trainnb.models.blocks import compile_blocks, repeated_layers
+from trainnb.tasks.base import BatchSeed
 from trainnb.tasks.pretrain.model.heads import MaskedLayout, Pretrainer, pretraining_config, stock_model
 
 SIZES = {**SIZES, "num_hidden_layers": 3, "max_position_embeddings": 64}
@@ -68,3 +74,42 @@ def test_ragged_batches_need_no_new_graphs(name):
     before = len(graphs)
     model.eval()(**inputs(*batch))
     assert len(graphs) == before
+
+
+def speech_job(name, folder):
+    if name == "ebranchformer":
+        sizes = {"encoder_layers": 2, "decoder_layers": 2, "hidden_size": 16, "num_attention_heads": 2}
+        return trainnb.preset("ebranchformer-tiny", overrides={"task.vocab_size": 24}, architecture=sizes)
+    files = {"model": make_checkpoint(folder / "whisper"), "data": make_corpus(folder / "clips", tones())}
+    settings = {"task.language": "english", "task.encoder_floor_seconds": 0.2, "task.shorten_encoder": "short" in name}
+    return trainnb.preset("whisper-tiny", overrides=settings, **files)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ebranchformer", "whisper-full", "whisper-shortened"])
+def test_ragged_clips_need_no_new_graphs(name, tmp_path):
+    job = trainnb.change(speech_job(name, tmp_path), processes=1, device="cpu", dropout=0.1)
+    task, rng = task_module(job.task.kind, "task").make_task(job, tmp_path), np.random.default_rng(0)
+    model, clips = task.build_model(), task.splits["train"]
+    graphs = count_graphs(model)
+    for step in range(50):
+        batch = clips.batch(rng.choice(len(clips), rng.integers(2, 6), replace=False), BatchSeed(0, 0, step))
+        sum(task.loss(model, batch.inputs).values()).backward()
+    assert 2 <= len(graphs) <= 2 + 3  # One for the encoder's blocks, and one for the decoder's.
+
+
+@pytest.mark.system(reason="compiling on a CPU takes minutes")
+@pytest.mark.parametrize("layout", [{}, {"processes": 2, "zero_stage": 2}], ids=["one", "zero-2"])
+def test_a_compiled_run_follows_the_plain_one(tiny_job, tmp_path, layout):
+    run = trainnb.train(tiny_job(tmp_path / "compiled", compile=True, **layout))
+    assert_same_training(run, trainnb.train(tiny_job(tmp_path / "plain")))
+    assert run.summary["timing"]["utilisation"] > 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"), [({"zero_stage": 3}, "zero_stage=3"), ({"device": "npu"}, "npu"), ({}, "no-such-compiler")]
+)
+def test_what_cannot_be_compiled_is_refused(fields, cause, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    (finding,) = check_compile(trainnb.preset("tnews", compile=True, **fields), accelerator=bool(fields))
+    assert finding.level == "error" and cause in finding.message

@@ -132,12 +132,13 @@ def test_full_size_presets_build_on_the_meta_device(name, millions):
 
 
 def test_full_size_presets_are_planned_without_data_or_accelerator():
-    def plans(name):
+    def plans(name, overrides=None):
         fields = ("global_batch_size", "micro_batch_size", "accumulation_steps", "learning_rate", "total_steps")
-        every = trainnb.check(trainnb.preset(name)).plan.each_phase
+        every = trainnb.check(trainnb.preset(name, overrides=overrides)).plan.each_phase
         return [tuple(getattr(plan, field) for field in fields) for plan in every]
 
-    assert plans("bert-large-two-phase") == [(65536, 16, 128, 6e-3, 7038), (32768, 4, 256, 4e-3, 1563)]
+    published = {"micro_batch_size": 16, "later_phases.0.micro_batch_size": 4}
+    assert plans("bert-large-two-phase", published) == [(65536, 16, 128, 6e-3, 7038), (32768, 4, 256, 4e-3, 1563)]
     assert plans("bert-1.5b-gaudi") == [(12288, 8, 48, 1.5e-3, 155000)]
 
 

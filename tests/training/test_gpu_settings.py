@@ -172,9 +172,20 @@ def test_watching_does_not_break_a_compiled_model():
     assert str(kernels).startswith("the compiler's choice")
 
 
-@pytest.mark.parametrize(
-    ("name", "sizes"), [("ebranchformer-small", (64, 1)), ("tnews-3.9b", (16, 1)), ("bert-large-two-phase", (16, 128))]
-)
-def test_the_presets_for_gpus_keep_their_plans(name, sizes):
-    plan = check_job(trainnb.preset(name), read_data=False).plan
-    assert (plan.micro_batch_size, plan.accumulation_steps) == sizes
+@pytest.mark.parametrize(("name", "share"), [("ebranchformer-small", 64), ("tnews-3.9b", 16)])
+def test_a_preset_for_gpus_takes_its_whole_share_if_that_fits(name, share):
+    """Also here, where the host is too small for the 3.9B model's offloaded state."""
+    job = trainnb.preset(name)
+    assert (job.micro_batch_size, check_job(job, read_data=False).plan.micro_batch_size) == ("auto", share)
+
+
+def test_bert_large_fills_the_gpu_that_it_is_given(tmp_path):
+    def sizes(memory):
+        (site := tmp_path / f"{memory}.yaml").write_text(
+            f"{{partition: gpu, gpus_per_node: 8, device_memory: {memory}}}"
+        )
+        plan = check_job(trainnb.preset("bert-large-two-phase", cluster=site), read_data=False).plan
+        return [phase.micro_batch_size for phase in plan.phases]
+
+    assert all(small < large for small, large in zip(sizes("32G"), sizes("80G"), strict=True))
+    assert sizes("null") == sizes("32G")

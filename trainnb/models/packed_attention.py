@@ -103,7 +103,7 @@ class _Padded:
 
 # %% ../../nbs/models/packed_attention.ipynb #ee7866a9
 def _attend_padded(query: Tensor, key: Tensor, value: Tensor, real: Tensor, p: float) -> Tensor:
-    mask = real[:, None]
+    mask = real[:, None, None]
     if not (p and query.is_cpu):
         return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=p)
     bias = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -torch.inf)

@@ -15,7 +15,7 @@ zero_stage: 3
 deepspeed: {offload_optimizer: true, offload_parameters: true}
 precision: fp16
 global_batch_size: 64
-micro_batch_size: 16
+micro_batch_size: auto
 eval_batch_size: 56
 epochs: 7
 tf32: true

@@ -16,7 +16,7 @@ processes: 8
 precision: fp16
 reduce_precision: fp16
 global_batch_size: 65536
-micro_batch_size: 16
+micro_batch_size: auto
 tf32: true
 loader_workers: auto
 learning_rate: 6.0e-3
@@ -42,7 +42,6 @@ later_phases:
   - task.max_length: 512
     task.max_predictions: 80
     global_batch_size: 32768
-    micro_batch_size: 4
     learning_rate: 4.0e-3
     max_steps: 1563
     schedule.warmup_fraction: 0.128
