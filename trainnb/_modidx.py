@@ -2607,6 +2607,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'trainnb/models/speech_layers.py'),
                                               'trainnb.models.speech_layers.FramePacking.key_bias': ( 'models/speech_layers.html#framepacking.key_bias',
                                                                                                       'trainnb/models/speech_layers.py'),
+                                              'trainnb.models.speech_layers.FramePacking.lengths': ( 'models/speech_layers.html#framepacking.lengths',
+                                                                                                     'trainnb/models/speech_layers.py'),
                                               'trainnb.models.speech_layers.FramePacking.longest': ( 'models/speech_layers.html#framepacking.longest',
                                                                                                      'trainnb/models/speech_layers.py'),
                                               'trainnb.models.speech_layers.FramePacking.of': ( 'models/speech_layers.html#framepacking.of',

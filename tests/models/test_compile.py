@@ -13,8 +13,11 @@ from trainnb.checks.job import check_compile
 from trainnb.config.registry import task_module
 from trainnb.models.bert import PackedClassifier, TokenLayout, first_tokens
 from trainnb.models.blocks import compile_blocks, repeated_layers
+from trainnb.models.speech_layers import by_key
 from trainnb.tasks.base import BatchSeed
 from trainnb.tasks.pretrain.model.heads import MaskedLayout, Pretrainer, pretraining_config, stock_model
+from trainnb.training.engines.ddp import TorchEngine
+from trainnb.training.runtime.devices import select_device
 
 SIZES = {**SIZES, "num_hidden_layers": 3, "max_position_embeddings": 64}
 
@@ -58,9 +61,13 @@ MODELS = {
 def count_graphs(model):
     """The list to which each compiled graph is added. A graph break is an error."""
     graphs = []
-    torch.compiler.reset()
     compile_blocks(repeated_layers(model), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     return graphs
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_graphs():
+    torch.compiler.reset()
 
 
 @pytest.mark.slow
@@ -90,12 +97,21 @@ def speech_job(name, folder):
 def test_ragged_clips_need_no_new_graphs(name, tmp_path):
     job = trainnb.change(speech_job(name, tmp_path), processes=1, device="cpu", dropout=0.1)
     task, rng = task_module(job.task.kind, "task").make_task(job, tmp_path), np.random.default_rng(0)
-    model, clips = task.build_model(), task.splits["train"]
-    graphs = count_graphs(model)
+    model, clips = (
+        TorchEngine(task, job, select_device("cpu", 0), task.initial_weight).model.train(),
+        task.splits["train"],
+    )
+    parts = getattr(model, "model", model)
+    encoder, decoder = count_graphs(parts.encoder), count_graphs(parts.decoder)
     for step in range(50):
         batch = clips.batch(rng.choice(len(clips), rng.integers(2, 6), replace=False), BatchSeed(0, 0, step))
         sum(task.loss(model, batch.inputs).values()).backward()
-    assert 2 <= len(graphs) <= 2 + 3  # One for the encoder's blocks, and one for the decoder's.
+    assert 1 <= len(encoder) <= 1 + 3 and 1 <= len(decoder) <= 1 + 3
+
+
+def test_compiled_relative_attention_finds_the_same_scores():
+    scores = torch.randn(2, 3, 5, 9)
+    assert torch.compile(by_key, backend="eager", fullgraph=True)(scores).equal(by_key(scores))
 
 
 @pytest.mark.system(reason="compiling on a CPU takes minutes")

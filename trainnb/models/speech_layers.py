@@ -10,15 +10,19 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from ..data.order import Indices
 
 # %% ../../nbs/models/speech_layers.ipynb #e2ca833b
 class FramePacking(NamedTuple):
     """Moves sequences of known lengths between the packed and the padded form."""
 
-    lengths: list[int]
+    host_lengths: Indices
+    """Not a list, which compiled code would take for a constant."""
     real: Tensor
     """(sequences, longest): false at padding."""
     slots: Tensor
@@ -31,7 +35,11 @@ class FramePacking(NamedTuple):
         """The packing of sequences of these lengths. Only decoding, which waits anyway, should give a `device`."""
         real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
         slots = real.flatten().nonzero()[:, 0]
-        return cls(list(lengths), real.to(device), slots.to(device), (slots % max(lengths)).to(device))
+        return cls(np.array(lengths), real.to(device), slots.to(device), (slots % max(lengths)).to(device))
+
+    @property
+    def lengths(self) -> list[int]:
+        return list(map(int, self.host_lengths))
 
     @property
     def longest(self) -> int:
@@ -110,6 +118,9 @@ def split_heads(padded: Tensor, parts: int, heads: int) -> tuple[Tensor, ...]:
 def by_key(by_distance: Tensor) -> Tensor:
     """(..., T, 2T - 1) scores for the distances T - 1 down to 1 - T, as (..., T, T) scores for the keys."""
     length = by_distance.shape[-2]
+    if torch.compiler.is_compiling():  # It cannot trace a storage offset, and fuses the lookup with what follows.
+        places = torch.arange(length, device=by_distance.device)
+        return by_distance[..., places[:, None], length - 1 - places[:, None] + places]
     *outer, row, _ = (by_distance := by_distance.contiguous()).stride()
     return by_distance.as_strided(
         (*by_distance.shape[:-1], length), (*outer, row - 1, 1), by_distance.storage_offset() + length - 1

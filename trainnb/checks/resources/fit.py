@@ -86,6 +86,8 @@ def forecast(
 
 # %% ../../../nbs/checks/resources/fit.ipynb #534a067a
 _HEADROOM = 0.9
+_UNSEEN_DEVICE_BYTES = 32 * 2**30
+"""What `auto` plans for where nothing says how much memory a device has."""
 
 
 def _with_batches(job: Job, micro: int) -> Job:
@@ -113,12 +115,14 @@ def resolve_auto(
 ) -> Job:
     """`job` with a number wherever `micro_batch_size` is `auto`: what fits in the memory that is free, and `at_most`.
 
-    Where the model or the memory is unknown, that is a worker's whole share. It limits evaluation too.
+    Where the model is unknown, that is a worker's whole share. It limits evaluation too.
     """
     every = phases(job)
     if all(phase.micro_batch_size != "auto" for phase in every):
         return job
     capacity, sizes = capacity_of(job, layout, free=True), list[dict[str, Any]]()
+    if capacity.accelerator:  # A smaller batch would not help a host that is too small.
+        capacity = Capacity(True, capacity.device or _UNSEEN_DEVICE_BYTES, None)
     for index, phase in enumerate(every):
         if phase.micro_batch_size == "auto":
             fitting = max(1, _largest_micro(phase, layout, config, data[index : index + 1], capacity))

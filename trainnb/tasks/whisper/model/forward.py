@@ -11,7 +11,6 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, scaled_dot_product_attention
@@ -202,7 +201,7 @@ class Whisper(nn.Module):
         encoder, ragged = self.model.encoder, None
         states = _convolve(encoder, features, packing.longest)
         if packing.ragged:
-            ragged = Packing(np.array(packing.lengths), features.device)
+            ragged = Packing(packing.host_lengths, features.device)
             states = packing.pack(states) + encoder.embed_positions(packing.places)
         else:
             states = states + encoder.embed_positions(packing.places[: packing.longest])
