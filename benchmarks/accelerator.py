@@ -3,8 +3,9 @@
     python benchmarks/accelerator.py --json FILE [--only CASE...] [--small]
 
 For each task it compares loss and gradients with the stock model's, kills and resumes a run, and times trainnb beside
-transformers' Trainer. Weights, data and tokenizers are made up, so it needs no network, and trainnb need not be
-installed. FILE is rewritten after every stage. The exit code is 1 if a case failed or ran out of time.
+transformers' Trainer, with and without `compile`. Weights, data and tokenizers are made up, so it needs no network,
+and trainnb need not be installed. FILE is rewritten after every stage. The exit code is 1 if a case failed or ran out
+of time.
 """
 
 import argparse

@@ -11,7 +11,7 @@ from .runner import Case, Stage
 
 @dataclass(frozen=True)
 class TaskCase:
-    """The three stages of a task. A variant is the same task with other settings on either side."""
+    """The four stages of a task. A variant is the same task with other settings on either side."""
 
     task: str
     """A module of `tasks`, whose `make(folder, small)` gives a `Workload`."""
@@ -23,6 +23,7 @@ class TaskCase:
     def __call__(self, folder: Path, small: bool) -> Mapping[str, Stage]:
         import trainnb
 
+        from .compiled import time_compiled
         from .gradients import compare_gradients
         from .resume import kill_and_resume
         from .stock_trainer import time_trainer
@@ -33,6 +34,7 @@ class TaskCase:
             "gradients": lambda _: compare_gradients(job, workload.stock, folder),
             "trainnb": lambda _: kill_and_resume(job),
             "trainer": lambda done: time_trainer(job, workload.stock, folder, self.trainer, done["trainnb"]),
+            "compiled": lambda done: time_compiled(job, folder, done),  # Last, since its time is the least certain.
         }
 
 

@@ -14,6 +14,8 @@ COLUMNS = {
     "Samples/s": ("trainnb.samples_per_second", float),
     "Trainer's": ("trainer.samples_per_second", float),
     "Ratio": ("trainer.trainnb_ratio", float),
+    "Compiled": ("compiled.samples_per_second", float),
+    "Its ratio": ("compiled.trainnb_ratio", float),
     "Utilisation": ("trainnb.utilisation", "{:.0%}".format),
     "Peak GiB": ("trainnb.peak_bytes", lambda size: size / 2**30),
     "Trainer's GiB": ("trainer.peak_bytes", lambda size: size / 2**30),

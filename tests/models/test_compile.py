@@ -13,7 +13,7 @@ from trainnb.checks.job import check_compile
 from trainnb.config.registry import task_module
 from trainnb.models.bert import PackedClassifier, TokenLayout, first_tokens
 from trainnb.models.blocks import compile_blocks, repeated_layers
-from trainnb.models.speech_layers import by_key
+from trainnb.models.speech_layers import DepthwiseConv, FramePacking, by_key
 from trainnb.tasks.base import BatchSeed
 from trainnb.tasks.pretrain.model.heads import MaskedLayout, Pretrainer, pretraining_config, stock_model
 from trainnb.training.engines.ddp import TorchEngine
@@ -109,9 +109,11 @@ def test_ragged_clips_need_no_new_graphs(name, tmp_path):
     assert 1 <= len(encoder) <= 1 + 3 and 1 <= len(decoder) <= 1 + 3
 
 
-def test_compiled_relative_attention_finds_the_same_scores():
-    scores = torch.randn(2, 3, 5, 9)
-    assert torch.compile(by_key, backend="eager", fullgraph=True)(scores).equal(by_key(scores))
+@pytest.mark.slow
+def test_speech_layers_with_a_form_for_the_compiler_compute_the_same():
+    scores, frames, packing = torch.randn(2, 3, 5, 9), torch.randn(9, 4), FramePacking.of([7, 2])
+    for layer, inputs in [(by_key, [scores]), (DepthwiseConv(4, 5), [frames, packing])]:
+        torch.testing.assert_close(torch.compile(layer, backend="eager", fullgraph=True)(*inputs), layer(*inputs))
 
 
 @pytest.mark.system(reason="compiling on a CPU takes minutes")

@@ -84,6 +84,10 @@ class DepthwiseConv(nn.Conv1d):
         super().__init__(channels, channels, kernel, padding=kernel // 2, groups=channels)
 
     def forward(self, packed: Tensor, packing: FramePacking) -> Tensor:  # type: ignore[override]
+        if torch.compiler.is_compiling():  # Inductor would compile a convolution's gradient anew for each length.
+            size = self.kernel_size[0]
+            windows = F.pad(packing.pad(packed), (0, 0, size // 2, size // 2)).unfold(1, size, 1)
+            return packing.pack(((windows * self.weight[:, 0]).sum(-1) + self.bias).to(packed.dtype))
         # Seen as an image of height one with its channels last, the batch needs no transposing.
         image = packing.pad(packed).transpose(1, 2)[:, :, None]
         output = F.conv2d(
