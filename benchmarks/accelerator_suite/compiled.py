@@ -1,8 +1,10 @@
 """The same run again with `compile`: its speed, what compiling costs, and whether it learns the same."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from statistics import mean
+from unittest.mock import patch
 
 from common import rate, updates
 
@@ -18,7 +20,8 @@ LIMIT = 0.05
 def time_compiled(job: trainnb.Job, folder: Path, done: Mapping[str, Figures]) -> Figures:
     """`done` has the figures of the plain run of `job`, and of the Trainer."""
     release_gpu_memory()
-    run = trainnb.train(trainnb.change(job, compile=True, run_dir=folder / "compiled"))
+    with patch.dict(os.environ, TORCH_LOGS="recompiles"):
+        run = trainnb.train(trainnb.change(job, compile=True, run_dir=folder / "compiled"))
     lines = updates(run.path, warmup=0)
     warm = len(lines) // EPOCHS
     last, plain = lines[warm:], updates(job.run_dir, warmup=warm)
@@ -31,5 +34,6 @@ def time_compiled(job: trainnb.Job, folder: Path, done: Mapping[str, Figures]) -
         "samples_per_second": speed,
         "trainnb_ratio": speed / theirs if theirs else None,
         "compile_seconds": sum(line["step_seconds"] - line["samples"] / speed for line in lines[:warm]),
+        "recompiles": run.logs(lines=10**6).count("Recompiling function"),
         "timing": run.summary["timing"],
     }

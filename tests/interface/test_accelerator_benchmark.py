@@ -98,13 +98,15 @@ def test_a_failed_case_fails_the_command(tmp_path):
     assert "asr failed at process" in ended.stdout
 
 
-@pytest.mark.system(reason="four tasks, each killed, resumed and timed beside the Trainer, take minutes")
+@pytest.mark.system(reason="four tasks, each killed, resumed, compiled and timed beside the Trainer, take minutes")
 def test_every_task_is_proved_and_measured(tmp_path):
-    ended, results = command(tmp_path, "--minutes", "14")
+    ended, results = command(tmp_path, "--minutes", "20")
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert list(results) == ["classify", "pretrain", "asr", "whisper"]
     for result in results.values():
-        gradients, ours, trainer = result["stages"].values()
+        gradients, ours, trainer, compiled = result["stages"].values()
         assert gradients["fp32"]["gradient"] < 1e-4 < gradients["bf16"]["gradient"]
         assert 0 < ours["resumed_from"] < ours["killed_at"] and ours["repeated_loss_change"] == 0
         assert min(ours["utilisation"], ours["peak_bytes"], ours["forecast_bytes"], trainer["trainnb_ratio"]) > 0
+        assert compiled["trainnb_ratio"] > 0 and compiled["recompiles"] <= 3
+    assert results["whisper"]["stages"]["compiled"]["recompiles"] > 0  # Its two kinds of layer are one function to torch.
