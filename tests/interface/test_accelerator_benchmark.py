@@ -109,4 +109,5 @@ def test_every_task_is_proved_and_measured(tmp_path):
         assert 0 < ours["resumed_from"] < ours["killed_at"] and ours["repeated_loss_change"] == 0
         assert min(ours["utilisation"], ours["peak_bytes"], ours["forecast_bytes"], trainer["trainnb_ratio"]) > 0
         assert compiled["trainnb_ratio"] > 0 and compiled["recompiles"] <= 3
-    assert results["whisper"]["stages"]["compiled"]["recompiles"] > 0  # Its two kinds of layer are one function to torch.
+    # Whisper's two kinds of layer are one function to torch, so here the count must show.
+    assert results["whisper"]["stages"]["compiled"]["recompiles"] > 0
