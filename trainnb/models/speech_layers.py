@@ -85,6 +85,7 @@ class DepthwiseConv(nn.Conv1d):
 
     def forward(self, packed: Tensor, packing: FramePacking) -> Tensor:  # type: ignore[override]
         if torch.compiler.is_compiling():  # Inductor would compile a convolution's gradient anew for each length.
+            assert self.bias is not None
             size = self.kernel_size[0]
             windows = F.pad(packing.pad(packed), (0, 0, size // 2, size // 2)).unfold(1, size, 1)
             return packing.pack(((windows * self.weight[:, 0]).sum(-1) + self.bias).to(packed.dtype))

@@ -68,9 +68,8 @@ class BackgroundWriter:
     def __init__(self, device: torch.device, heartbeat: Callable[[], None]) -> None:
         self._heartbeat, self._beat_at = heartbeat, time.monotonic()
         # A new thread would otherwise make a context on the first GPU.
-        self._thread = ThreadPoolExecutor(
-            1, initializer=lambda: device.type == "cuda" and torch.cuda.set_device(device)
-        )
+        choose_device = (lambda: torch.cuda.set_device(device)) if device.type == "cuda" else None
+        self._thread = ThreadPoolExecutor(1, initializer=choose_device)
         self._queue: deque[Future[None]] = deque()
         self._borrowed: list[_Piece] = []
         self._spare: dict[bool, Tensor] = {}
@@ -146,7 +145,7 @@ class BackgroundWriter:
         # On the stream that trains, so the next update is queued behind it.
         piece.data = target.copy_(source, non_blocking=pinned)
         if pinned:
-            piece.copied = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+            piece.copied = torch.cuda.Event(blocking=True)
             piece.copied.record()
 
     def _submit(self, work: Callable[..., None], *arguments: Any) -> None:

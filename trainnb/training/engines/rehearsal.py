@@ -38,7 +38,7 @@ def _without_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def _watched() -> bool:
-    return isinstance(_get_current_function_mode(), FlopCounter | AttentionKernels)  # type: ignore[no-untyped-call]
+    return isinstance(_get_current_function_mode(), FlopCounter | AttentionKernels)
 
 
 def rehearsed(call: Callable[[Any], Any], inputs: Any, model: nn.Module, device: torch.device) -> Any:

@@ -36,14 +36,14 @@ def zero_fragment(parameter: Any, moment: str | None, rank: int) -> Tensor:
     """Those elements of the master weight or of a `moment`, in place."""
     if not (share := zero_share(parameter, rank)):
         return torch.empty(0)
-    fragment: Tensor
     if hasattr(parameter, "ds_tensor"):
         fragment, _ = parameter._z3_optimizer._get_fp32_opt_state_partition(
             parameter, release_swap_buffers=False, optim_state_key=moment
         )
     else:
         fragment = parameter._hp_mapping.get_hp_fragment(moment)
-    return fragment.detach()[: len(share)]
+    elements: Tensor = fragment.detach()[: len(share)]
+    return elements
 
 
 def send_to_owner(

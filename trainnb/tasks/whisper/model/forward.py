@@ -73,7 +73,7 @@ def _attend_to_states(attention: Any, queries: Tensor, states: Tensor, mask: Ten
     return values.view(*queries.shape[:3], heads, -1).diagonal(dim1=2, dim2=3).mT.flatten(2)
 
 # %% ../../../../nbs/tasks/whisper/model/forward.ipynb #a6b101fa
-class EncoderLayer(WhisperEncoderLayer):
+class EncoderLayer(WhisperEncoderLayer):  # type: ignore[misc]
     """With `fast`, the fast path; without, transformers' own."""
 
     def forward(self, *inputs: Any, fast: bool = False, **options: Any) -> Any:
@@ -113,7 +113,7 @@ class Cache:
             self.pairs[attention] = keys[rows], values[rows]
 
 # %% ../../../../nbs/tasks/whisper/model/forward.ipynb #81ef81fa
-class DecoderLayer(WhisperDecoderLayer):
+class DecoderLayer(WhisperDecoderLayer):  # type: ignore[misc]
     """With `fast`, the fast path; without, transformers' own."""
 
     def forward(self, *inputs: Any, fast: bool = False, **options: Any) -> Any:
