@@ -17,11 +17,10 @@ from ..common.errors import TrainnbError
 from ..config.files import FORMAT_VERSION
 from ..config.registry import task_module
 from ..rundir.checkpoints import partial_folder
-from ..rundir.files import CHECKSUMS, MODEL_NOTE, RunDir, read_json, to_json, write_json
+from ..rundir.files import CHECKSUMS, MODEL_NOTE, RunDir, read_json, to_json, write_json, writing
 from ..rundir.metrics import scalars
 from ..rundir.outputs import best_weights, list_outputs, replace_model, set_changed_aside
 from .checkpoint.files import SafetensorsReader, write_state
-from .checkpoint.manager import writing
 from .evaluation import Evaluation
 from .trainer import Trainer
 

@@ -12,8 +12,7 @@ from typing import Any
 
 from ...config.job import Job
 from ...config.plan import Plan
-from ...rundir.files import RunDir, to_json
-from ..checkpoint.manager import writing
+from ...rundir.files import RunDir, to_json, writing
 from .trackers import Trackers
 
 # %% ../../../nbs/training/metrics/logger.ipynb #5176c5cd
