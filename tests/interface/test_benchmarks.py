@@ -1,7 +1,6 @@
 """The benchmarks are run by hand, so a rename in the library could break one unnoticed."""
 
 import ast
-from importlib import import_module
 
 import pytest
 from helpers import REPOSITORY
@@ -14,4 +13,6 @@ def test_what_a_benchmark_imports_is_there(file, monkeypatch):
     monkeypatch.syspath_prepend(FOLDER)
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] in ("trainnb", "common"):
-            assert [name.name for name in node.names if not hasattr(import_module(node.module), name.name)] == []
+            names = [name.name for name in node.names]
+            module = __import__(node.module, fromlist=names)  # As the statement does, this loads submodules too.
+            assert [name for name in names if not hasattr(module, name)] == []

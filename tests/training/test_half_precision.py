@@ -18,6 +18,7 @@ from trainnb.config.deepspeed.export import deepspeed_config
 from trainnb.config.deepspeed.read import read_deepspeed
 from trainnb.config.plan import Layout, make_plan
 from trainnb.training.engines.ddp import TorchEngine
+from trainnb.training.metrics.flops import FlopCounter
 from trainnb.training.runtime.devices import select_device
 from trainnb.training.runtime.distributed import init_distributed
 
@@ -40,8 +41,10 @@ def dist():
 
 
 @pytest.fixture
-def make_engine(dist):
+def make_engine(dist, monkeypatch):
     from trainnb.training.engines.zero import DeepSpeedEngine, ZeroEngine
+
+    monkeypatch.setattr(nn.functional, "linear", nn.functional.linear)  # Stage 3 replaces it for good.
 
     def make(stage, changes, precision="fp16", passes=1):
         changes = {"optimizer.max_grad_norm": None, **changes}
@@ -159,3 +162,12 @@ def test_two_workers_add_up_bf16_micro_batches_at_stage_1(tiny_job, tmp_path):
     ours, theirs = ([record["grad_norm"] for record in updates(one)] for one in (run, reference))
     assert ours == pytest.approx(theirs, rel=0.03)
     assert losses(run) == pytest.approx(losses(reference), abs=0.05)
+
+
+@pytest.mark.parametrize("stage", ["off", 2, 3])
+def test_flops_include_the_backward_pass_at_every_stage(make_engine, stage):
+    engine = make_engine(stage, {}, "bf16")
+    with FlopCounter() as counter:
+        value = engine.forward(loss, {"x": torch.ones(1, 4)})
+    engine.backward(value)
+    assert counter.flops == 2 * (2 * 4)  # One matmul forward, and one for the weight's gradient.

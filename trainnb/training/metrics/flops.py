@@ -49,8 +49,10 @@ class FlopCounter(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "").partition(".")[0]
-        # Gradients are off inside an autograd function, which is where oneDNN's matmul is called.
-        self.flops += _cost(name, args, result, torch.is_grad_enabled() or name == "_linear_pointwise")
+        # oneDNN's and ZeRO-3's matmuls are inside autograd functions. Those turn gradients off, as `no_grad` does,
+        # but the forward mode too.
+        in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        self.flops += _cost(name, args, result, torch.is_grad_enabled() or in_function)
         return result
 
 # %% ../../../nbs/training/metrics/flops.ipynb #f1ebe1ba
