@@ -70,6 +70,8 @@ def _from_text(value: Any, annotation: Any, path: str) -> Any:
     if annotation is Any and not bracketed:
         return value
     if not bracketed and _takes_only(annotation, tuple):
+        if re.fullmatch(r"[\w\s.,!?*\[\]-]*", value) and re.search(r"[*?\[]", value):  # Wildcards are not YAML.
+            return [item.strip() for item in value.split(",")]
         value = "[" + re.sub(r"^\s*\((.*)\)\s*$", r"\1", value) + "]"
     try:
         return parse_yaml(value, path)
@@ -116,6 +118,9 @@ def _set(root: dict[str, Any], path: str, value: Any, given: set[str]) -> None:
             value = _from_text(value, Any, path)
     values[name] = _set_inside(values.get(name), rest, value, path)
     given.add(prefix + name)
+    if name == owner.switch and value is None:
+        for other in [other for other in values if prefix + other not in given]:
+            del values[other]
     for pair in owner.alternatives:
         if name in pair and value is not None and not rest:
             values.update({other: None for other in pair if prefix + other not in given})

@@ -43,6 +43,8 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
     alternatives: ClassVar[tuple[tuple[str, str], ...]] = ()
     """Pairs of fields of which setting one clears the other."""
+    switch: ClassVar[str | None] = None
+    """The field that turns the section on. Clearing it puts the others back to their defaults."""
 
     @field_validator("*", mode="before")
     @classmethod

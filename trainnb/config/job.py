@@ -16,8 +16,10 @@ from .fields import Section, setting
 from trainnb.config.sections import (
     Checkpoints,
     DeepSpeed,
+    Lora,
     LossScale,
     Optimizer,
+    Pattern,
     Schedule,
     Splits,
     TaskSettings,
@@ -65,6 +67,9 @@ class Job(Section):
     seed: int = setting(42, "Decides new weights, the order of examples, masks and dropout.", ge=0, lt=2**63)
     dropout: float | None = setting(None, "Sets every dropout of the model. Default: the model's own.", ge=0, lt=1)
     precision: Literal["fp32", "bf16", "fp16"] = setting("fp32", "Of the arithmetic; master weights are always fp32.")
+    freeze: tuple[Pattern, ...] = setting(
+        (), "Name patterns of weights to leave as they are, such as `embeddings` or `encoder.layer.[0-5]`."
+    )
     max_train_examples: int | None = setting(None, "Use only the first rows of the training split.", ge=1)
     max_eval_examples: int | None = setting(None, "Use only the first rows of each scored or predicted split.", ge=1)
 
@@ -114,6 +119,7 @@ class Job(Section):
     )
 
     splits: Splits = Splits()
+    lora: Lora = Lora()
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
     loss_scale: LossScale = LossScale()
