@@ -70,7 +70,7 @@ def _check(job: Job, site: Profile, after: Sequence[RunDir], *, prepare: bool) -
         later.add("data")
     check = check_job(job, read_data=later <= {"init_from", "branch_from"})
     later |= job.task.left_to_recipe()
-    has_data = job.data is not None or job.sample
+    has_data = job.data is not None or job.sample or job.task.own_data()
     findings = [item for item in check.findings if item.field not in later or item.field == "data" and not has_data]
     return replace(check, findings=tuple(findings)), later
 
@@ -100,9 +100,12 @@ def make_request(
     layout = layout_to_submit(job, site)
     check, later = _check(job.model_copy(update=vars(layout)), site, after, prepare=prepare)
     in_recipe = job.task.left_to_recipe()
-    if check.errors or not dry_run and (not later or job.data is None and not job.sample and not in_recipe):
+    if check.errors or not dry_run and (not later or not (job.data or job.sample or job.task.own_data() or in_recipe)):
         check.require()
-    stand_in = {"path": job.data or "", **({"recipe": str(recipe.path)} if in_recipe else {})}
+    stand_in = {
+        "path": job.data or " ".join(job.task.own_data()),
+        **({"recipe": str(recipe.path)} if in_recipe else {}),
+    }
     run = _run_dir(job, check.fingerprints, stand_in)
     if prepare:
         job, run = job.model_copy(update={"nodes": 1, "processes": 1}), RunDir(f"{run.path}-prepare")

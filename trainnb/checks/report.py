@@ -102,7 +102,7 @@ def describe(check: Check) -> list[tuple[str, str]]:
     engine = "plain torch" if plan.zero_stage is None else f"DeepSpeed ZeRO-{plan.zero_stage}"
     facts = [
         ("model", job.model or "random weights"),
-        ("data", job.data or ("the embedded sample" if job.sample else "not set")),
+        ("data", job.data or ", ".join(job.task.own_data()) or ("the embedded sample" if job.sample else "not set")),
     ]
     facts.append(("workers", f"{plan.workers} ({plan.nodes} x {plan.processes}), {engine}, {plan.precision}"))
     for number, phase in enumerate(plan.each_phase, 1):
@@ -142,7 +142,7 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
 
     `auto_limit` caps a micro-batch that is `auto`.
     """
-    found, planning = _Findings(), not read_data or job.data is None and not job.sample
+    found, planning = _Findings(), not read_data or not (job.data or job.sample or job.task.own_data())
     layout, config, deepspeed = Layout(job.nodes or 1, job.processes or 1), job.architecture, None
     data: list[DataSummary] = []
     # What a worker would settle for itself on this device, so that a task that cannot do it says so now.

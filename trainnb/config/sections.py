@@ -42,6 +42,10 @@ class TaskSettings(Section):
         """Whether the job's `model` gives its weights, and not only its configuration and tokenizer."""
         return True
 
+    def own_data(self) -> tuple[str, ...]:
+        """The data that these settings name in place of the job's `data`."""
+        return ()
+
     def for_later_phases(self, data: str | None) -> dict[str, Any]:
         """What later phases inherit beyond the fields themselves, by dotted path. `data` is the first phase's."""
         return {}

@@ -52,7 +52,7 @@ class HubUnreachable(TrainnbError):
 
 _OFFLINE = "Check the name, run `trainnb prepare` where there is a network, or give a folder."
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
-_SMALL_FILES = ("*config.json", "*token*.json", "normalizer.json", "merges.txt", "bpe.codes", *_VOCABULARIES)
+_SMALL_FILES = ("*config.json", "*token*.json", "normalizer.json", "merges.txt", "bpe.codes", "*.jinja", *_VOCABULARIES)
 
 
 class _TerminalBar(tqdm):  # type: ignore[misc]
@@ -80,6 +80,12 @@ def _download(name: str, *patterns: str, field: str = "model") -> Path:
     except errors.RevisionNotFoundError:
         message = f"{field}={name!r}: {repository} has no commit, tag or branch {revision or 'main'!r} on the hub."
         raise TrainnbError(message, field=field) from None
+    except errors.GatedRepoError:
+        raise TrainnbError(
+            f"{field}={name!r} is gated, and you have no access to it yet. Accept its terms on its page on the hub, "
+            "then run `hf auth login` or set HF_TOKEN.",
+            field=field,
+        ) from None
     except errors.RepositoryNotFoundError:
         raise TrainnbError(
             f"{field}={name!r} is not a folder here, and the hub has no such model that you may read. "

@@ -18,6 +18,7 @@ from ...common.cache import file_key
 from ...common.errors import Finding, TrainnbError
 from ...common.html import facts_html
 from ...config.job import Job
+from ...data.corpus_files import list_files
 from ...data.reading import Reading
 from ...data.summary import DataSummary, data_source, remembered
 from ...data.tables.names import check_shards
@@ -26,7 +27,7 @@ from ...rundir.files import RunDir
 from .audit.shards import shard_findings
 from .audit.text import text_findings
 from .data.corpus import tokenizer_key, trained_tokenizer
-from .data.files import file_findings, is_shard, list_files, shard_splits, text_splits
+from .data.files import file_findings, is_shard, shard_splits, text_splits
 from trainnb.tasks.pretrain.data.model_config import (
     BERT_VOCABULARY,
     bert_config,

@@ -50,6 +50,7 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
 }
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _KEPT = ("name", "tool_call_id", "weight", "reasoning_content", "thinking")
 
 
@@ -74,7 +75,9 @@ def as_text(value: Any, what: str) -> str:
         raise Malformed(f"{what} is missing")
     if isinstance(value, list | dict | bytes):
         raise Malformed(f"{what} is not text: {value!r:.60}")
-    return str(value).replace("\r\n", "\n")
+    if broken := _SURROGATE.search(text := str(value)):
+        raise Malformed(f"{what} has half of a character, {broken[0]!a}")
+    return text.replace("\r\n", "\n")
 
 
 def _tool_calls(calls: Any, what: str) -> list[Message]:

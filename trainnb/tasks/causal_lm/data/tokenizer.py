@@ -140,8 +140,13 @@ class ChatTokenizer:
     @cached_property
     def special(self) -> list[str]:
         """Those that steer the model, and have no place in ordinary text."""
-        unknown = self._facts["named"].get("unk_token") if self.id("unk") != self.id("eos") else None
-        return [token for _, token, special in self._facts["added"] if special and token != unknown]
+        return [token for at, token, special in self._facts["added"] if special and at != self.unknown_id]
+
+    @property
+    def unknown_id(self) -> int | None:
+        """The token for what the vocabulary lacks. A byte-level one lacks nothing, and may name any token so."""
+        byte_level = isinstance(self.backend.decoder, decoders.ByteLevel)
+        return None if byte_level or self.id("unk") == self.id("eos") else self.id("unk")
 
     @property
     def size(self) -> int:

@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....common.errors import Finding
+from ....data.corpus_files import some_names
 from ....data.overlap import Hashes, Overlap, find_twins, joined, text_hashes
 from ....data.reading import Reading
 from ..data.corpus import TextSplit
 from ..data.documents import placed_documents, sentences
-from ..data.files import some_names
 from ..settings import Settings
 
 # %% ../../../../nbs/tasks/pretrain/audit/text.ipynb #b0566a18

@@ -13,12 +13,12 @@ from typing import Any
 
 from ....common.errors import Finding, TrainnbError
 from ....config.job import Job
+from ....data.corpus_files import some_names
 from ....data.order import Indices
 from ....data.reading import Reading
 from ....data.splits import choose_splits
 from ....data.wordpiece import WordPiece
 from .corpus import TextSplit, pair_text, text_digest
-from .files import some_names
 from .shards import Shard, scan_shards
 from .shuffle import Span, limited, select
 from ..settings import Settings
