@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['FILE_FLAGS', 'number', 'truth', 'Precedence', 'Meaning', 'to', 'text', 'positive', 'on', 'choice', 'only', 'lacking',
-           'each', 'no_effect', 'ScriptValues', 'TaskScripts']
+           'switch', 'words', 'each', 'no_effect', 'DiffersError', 'differs', 'ScriptValues', 'Call', 'Script',
+           'TaskScripts']
 
 # %% ../../nbs/config/flags.ipynb #ffa04217
 import math
@@ -12,7 +13,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from ..common.errors import Finding
 
@@ -54,6 +55,8 @@ class Meaning:
     many: bool = False
     """Whether it takes several values, which `read` gets joined by spaces."""
     switch: bool = False
+    warns: bool = False
+    """Whether `read` is asked about an unknown value too, so that it can warn."""
 
 # %% ../../nbs/config/flags.ipynb #ba45784c
 def to(
@@ -100,6 +103,16 @@ def lacking(path: str) -> Meaning:
     return Meaning(lambda text: choice(path, {}).read(text) if truth(text) else {}, [path], switch=True)
 
 
+def switch(path: str) -> Meaning:
+    """A switch whose `false` counts too."""
+    return Meaning(lambda text: {path: truth(text)}, [path], switch=True)
+
+
+def words(text: str) -> tuple[str, ...]:
+    """The items of `a,b`, `a b` or `["a", "b"]`."""
+    return tuple(re.findall(r"""[^\s,"']+""", re.sub(r"^\[(.*)\]$", r"\1", text.strip())))
+
+
 def each(names: str, meaning: Meaning) -> dict[str, Meaning]:
     """Several spellings of one flag."""
     return dict.fromkeys(names.split(), meaning)
@@ -108,6 +121,25 @@ def each(names: str, meaning: Meaning) -> dict[str, Meaning]:
 def no_effect(names: str) -> dict[str, Meaning]:
     """Flags that change neither the result nor anything that a job can set: speed, logging, plumbing."""
     return each(names, Meaning(lambda text: {}, many=True))
+
+# %% ../../nbs/config/flags.ipynb #e27003dd
+class DiffersError(ValueError):
+    """The job will train otherwise than the script. `field` is the job's nearest."""
+
+    def __init__(self, field: str, how: str) -> None:
+        super().__init__(how)
+        self.field = field
+
+
+def differs(names: str, field: str, how: str, *, unless: str = "") -> dict[str, Meaning]:
+    """Flags that a job cannot follow. `unless` is a regular expression for further values that do no harm."""
+
+    def read(text: str) -> dict[str, Any]:
+        if re.fullmatch(r"false|no|none|null|0(\.0*)?" + f"|{unless}" * bool(unless), text, re.IGNORECASE):
+            return {}
+        raise DiffersError(field, how)
+
+    return each(names, Meaning(read, many=True, warns=True))
 
 # %% ../../nbs/config/flags.ipynb #69e0c571
 class ScriptValues(Protocol):
@@ -120,6 +152,39 @@ class ScriptValues(Protocol):
     def derive(self, path: str, value: Any) -> None: ...
 
 
+@dataclass(frozen=True)
+class Call:
+    """A program's file name, the name of its dialect, and its flags. A value that is unknown is None."""
+
+    program: str
+    dialect: str
+    flags: Mapping[str, str | None]
+    recognised: bool = True
+    """Whether what the flags leave out is known."""
+
+
+class Script(ScriptValues, Protocol):
+    """The same values, for a task that works out more from them."""
+
+    @property
+    def call(self) -> Call: ...
+
+    def stated(self, path: str) -> bool:
+        """Whether the script sets it, if only to something unknown. A default does not count."""
+
+    def known(self, path: str) -> bool:
+        """Whether it has a value, which may be a default, or None."""
+
+    def unknown(self, path: str) -> bool:
+        """Whether it is set to something that could not be read."""
+
+    def report(self, level: Literal["warning", "note"], field: str, message: str, about: str = "") -> None:
+        """Add a finding, at the line that sets the path `about`."""
+
+    def read(self, name: str, about: str) -> Mapping[str, Any] | None:
+        """A JSON file that the setting `about` leads to."""
+
+# %% ../../nbs/config/flags.ipynb #c902a464
 @dataclass(frozen=True)
 class TaskScripts:
     """How to recognise and read the launch scripts of one task."""
@@ -135,9 +200,18 @@ class TaskScripts:
     """What such programs do unless a flag says otherwise, if their dialect is recognised."""
     complete: Callable[[ScriptValues, str], Iterable[Finding]] = lambda values, program: ()
     """Adds what a job needs and the script leaves out, given the program's name."""
+    dialects: Mapping[str, Mapping[str, Meaning]] = field(default_factory=dict)
+    """Further flags, by the name of their dialect."""
+    claims: Callable[[Call], bool] = lambda call: False
+    """Recognises a script by more than `signs` and `pattern`."""
+    objection: Callable[[Call], str | None] = lambda call: None
+    """Why a script that looks like this task's is not."""
+    adapt: Callable[[Script], None] = lambda script: None
+    """Turns the settings that start with `_` into the job's, before those that are missing are reported."""
 
     def recognises(self, flags: Iterable[str], program: str, model: str) -> bool:
-        return bool(set(self.signs.split()) & set(flags) or re.search(self.pattern, f"{program} {model}", re.I))
+        named = self.pattern and re.search(self.pattern, f"{program} {model}", re.I)
+        return bool(set(self.signs.split()) & set(flags) or named)
 
 
 FILE_FLAGS = {

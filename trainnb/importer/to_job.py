@@ -10,14 +10,18 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..common.errors import Finding, TrainnbError
 from ..config.changes import change, make_job
+from ..config.flags import Call, Precedence
 from ..config.job import Job
 from .bash.state import Record
-from .bash.text import HOLE
+from .bash.text import HOLE, Mark, literal
+from .command.config_files import load
 from .command.program import Program
+from .flags.adapters import settle_adapters
 from .flags.tasks import task_scripts
 from .flags.values import Given
 
@@ -53,6 +57,43 @@ def _locate(program: Program) -> None:
                 continue
             if not re.fullmatch(usual, stem := os.path.splitext(name.removesuffix(".gz"))[0]):
                 settings.derive(f"splits.{part}", [stem] if part == "test" else stem, file)
+
+# %% ../../nbs/importer/to_job.ipynb #f8510351
+@dataclass(frozen=True)
+class _Script:
+    program: Program
+
+    @property
+    def call(self) -> Call:
+        return self.program.call
+
+    def value(self, path: str) -> Any:
+        return self.program.settings.value(path)
+
+    def count(self, path: str) -> int | None:
+        return self.program.settings.count(path)
+
+    def derive(self, path: str, value: Any) -> None:
+        self.program.settings.derive(path, value, self.program.settings.get(path))
+
+    def stated(self, path: str) -> bool:
+        return bool((given := self.program.settings.get(path)) and given.precedence > Precedence.DEFAULT)
+
+    def known(self, path: str) -> bool:
+        return bool((given := self.program.settings.get(path)) and given.value is not ...)
+
+    def unknown(self, path: str) -> bool:
+        return bool((given := self.program.settings.get(path)) and given.value is ...)
+
+    def _place(self, path: str) -> Mark:
+        return at if (at := self.program.settings.place(path)).line else self.program.launch.program.end
+
+    def report(self, level: Literal["warning", "note"], field: str, message: str, about: str = "") -> None:
+        self.program.settings.record.report(Finding(level, field, message), self._place(about))
+
+    def read(self, name: str, about: str) -> dict[str, Any] | None:
+        document = load(literal(name, self._place(about)), self.program.launch, self.program.settings.record)
+        return document.values if document else None
 
 # %% ../../nbs/importer/to_job.ipynb #1917781b
 _FACTORS = ("accumulation_steps", "nodes", "processes")
@@ -91,6 +132,13 @@ def _complete(program: Program) -> None:
 
 def _wanted(program: Program) -> list[Given]:
     _locate(program)
+    script = _Script(program)
+    if own := task_scripts(program.kind):
+        own.adapt(script)
+    settle_adapters(script)
+    revision, model = script.value("_revision"), script.value("model")
+    if model and revision not in (None, "main") and not model.startswith(("/", ".", "~")):
+        script.derive("model", f"{model}@{revision}")
     _complete(program)
     return [one for one in program.settings.given.values() if not one.path.startswith("_") and one.value is not ...]
 

@@ -28,7 +28,7 @@ def _replicas(settings: Settings, workers: Workers) -> int | None:
         message = (
             f"{names} splits the model. trainnb shards with ZeRO instead, and gives every worker its own examples."
         )
-        settings.record.report(Finding("note", "zero_stage", message), splits[0].place)
+        settings.record.report(Finding("warning", "zero_stage", message), splits[0].place)
     if size and workers.total and workers.total % size:
         message = f"{names} needs a multiple of {size} workers, but there are {workers.total}."
         settings.record.report(Finding("error", "processes", message), splits[0].place)

@@ -8,22 +8,23 @@ __all__ = ['likelihood', 'Program', 'read_launch']
 # %% ../../../nbs/importer/command/program.ipynb #a7b84d63
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...common.errors import Finding
-from ...config.flags import Meaning, Precedence, choice, each, no_effect, on, only
+from ...config.flags import Call, Meaning, Precedence, choice, each, no_effect, on, only
 from ..bash.interpreter import SITE_FILE
 from ..bash.state import Record
-from ..bash.text import Mark, literal
+from ..bash.text import Mark, join, literal
 from . import config_files
 from .batch_sizes import plan_of
+from .front_ends import behind_front_end, is_front_end, with_settings_file
 from .launchers import Launch
 from .options import last
 from .workers import Workers, count_workers
-from ..flags.dialects import COMMON, DIALECTS, dialect_of
+from ..flags.dialects import COMMON, DIALECTS, Dialect, dialect_of
 from ..flags.parse import Flag, read_flags, split_flags
-from ..flags.tasks import task_of, task_scripts
+from ..flags.tasks import objections, task_of, task_scripts
 from ..flags.values import Given, Settings
 
 # %% ../../../nbs/importer/command/program.ipynb #fc39ebef
@@ -43,7 +44,7 @@ def likelihood(launch: Launch) -> int:
     program = launch.program.string.rpartition("/")[2]
     if program in ("echo", "printf"):
         return 0
-    if flags > 1:
+    if flags > 1 or is_front_end(launch):
         return 4
     runnable = launch.launcher or program.endswith(".py") or (launch.srun is not None and program.endswith(".sh"))
     named = re.search(r"train|tun(e|ing)", program)
@@ -100,6 +101,12 @@ def _derive(settings: Settings, record: Record) -> None:
     if given := settings.get("_beta1") or settings.get("_beta2"):
         betas = tuple(default if (beta := settings.value(path)) is None else beta for path, default in _BETAS.items())
         settings.give(Given("optimizer.betas", betas, f"--adam_beta1 {betas[0]} --adam_beta2 {betas[1]}", given.place))
+    if settings.value("_no_bf16") and (given := settings.get("precision")) and given.precedence == Precedence.DEFAULT:
+        settings.derive("precision", "fp32")
+    if settings.value("_no_recomputing"):
+        settings.derive("activation_checkpointing", False)
+    if (share := settings.value("_end_share")) and (rate := settings.value("learning_rate")):
+        settings.derive("schedule.end_rate", share * rate, settings.get("_end_share"))
     for device, pattern in _VENDORS.items():
         if any(re.search(pattern, code) for code in record.code):
             settings.give(Given("device", device, precedence=Precedence.DEFAULT))
@@ -112,7 +119,7 @@ _HINTS = {
     "_accumulation": r"accum|(^|_)(update_freq|grad_acc|acc_steps?|gas)(_|$)",
     "precision": r"(^|_)(amp|dtype|precision|half|fp8|fp16|bf16|autocast)(_|$)",
 }
-_DEFAULTED = (*_HINTS, "micro_batch_size", "_worker_batch", "learning_rate", "max_steps")
+_DEFAULTED = (*_HINTS, "micro_batch_size", "_worker_batch", "learning_rate", "max_steps", "_lora")
 
 
 def _doubts(flag: Flag, meaning: Meaning | None, gaps: Sequence[str]) -> Sequence[str]:
@@ -171,32 +178,46 @@ class Program:
     settings: Settings
     workers: Workers
     plan: dict[str, Any]
+    call: Call
+
+
+def _call(launch: Launch, flags: Sequence[Flag], dialect: Dialect) -> Call:
+    joined = {flag.name: join(flag.values, " ") for flag in flags if flag.name}
+    values = {name: None if value and len(value.holes) == len(value) else str(value) for name, value in joined.items()}
+    gaps = _unread_gaps(launch)
+    unread = any(_doubts(flag, dialect.flags.get(flag.name), gaps) == _DEFAULTED for flag in flags if not flag.name)
+    return Call(launch.program.string.rpartition("/")[2], dialect.name, values, dialect.recognised and not unread)
 
 
 def read_launch(launch: Launch, record: Record, layout: Mapping[str, int] | None = None) -> Program:
     """Read the flags of `launch` and the files that they name. `layout` has the user's `nodes` and `processes`."""
+    launch, flags, all_read = with_settings_file(launch, record)
+    launch, flags = behind_front_end(launch, flags)
     launch = config_files.with_accelerate_config(launch, record)
-    flags = split_flags(launch.arguments)
     names = {flag.name for flag in flags}
-    name = launch.program.string.rpartition("/")[2]
-    dialect = dialect_of(names, name)
-    models = [str(value) for flag in flags if re.search("model|pretrained", flag.name) for value in flag.values[:1]]
-    kind = task_of(names, name, " ".join(models))
+    dialect = dialect_of(names, launch.program.string)
+    if not all_read:
+        unknown = dict.fromkeys([*_HINTS, *dialect.defaults.keys() & {"learning_rate", "_lora"}], ...)
+        dialect = replace(dialect, defaults=unknown)
+    call = _call(launch, flags, dialect if all_read else replace(dialect, recognised=False))
+    kind = task_of(call)
+    for reason in () if kind else objections(call):
+        record.report(Finding("warning", "task", reason), launch.program.end)
     settings, own = Settings(record, dialect.must_agree), task_scripts(kind)
     for path, value in {**dialect.defaults, **(own.defaults if own and dialect.recognised else {})}.items():
-        settings.derive(path, value)
+        settings.give(Given(path, value, "the script" if value is ... else path, precedence=Precedence.DEFAULT))
     read_flags(_launcher_flags(launch), _LAUNCHER_FLAGS, settings)
-    table = {**COMMON, **dialect.flags, **(own.flags if own else {})}
+    table = {**COMMON, **dialect.flags, **({**own.flags, **own.dialects.get(dialect.name, {})} if own else {})}
     read_flags(flags, table, settings)
     gaps = _unread_gaps(launch)
     for flag in flags:
         _withdraw_defaults(settings, _doubts(flag, table.get(flag.name), gaps), "unread arguments", flag.spelled.place)
-    if launch.launcher == "accelerate" and (unknown := last(launch.options, "?")):
-        _withdraw_defaults(settings, list(_HINTS), "Accelerate's unread options", unknown.place)
+    if launch.launcher == "accelerate" and (option := last(launch.options, "?")):
+        _withdraw_defaults(settings, list(_HINTS), "Accelerate's unread options", option.place)
     _derive(settings, record)
     config_files.deepspeed(settings, launch, own_optimizer=dialect.own_optimizer)
     config_files.model_and_data(settings, launch)
     if not dialect.recognised:
         _assume_nothing(settings, launch, sorted(names - table.keys()))
     workers = count_workers(launch, settings, layout or {})
-    return Program(launch, kind, settings, workers, plan_of(settings, workers))
+    return Program(launch, kind, settings, workers, plan_of(settings, workers), call)

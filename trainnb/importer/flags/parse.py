@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from ...cluster.site.secrets import is_secret, named_like_secret
 from ...common.errors import Finding
-from ...config.flags import Meaning
+from ...config.flags import DiffersError, Meaning
 from ..bash.state import Record
 from ..bash.text import Mark, Text, hole, join
 from .values import Given, Settings
@@ -105,7 +105,7 @@ def read_flags(flags: Sequence[Flag], table: Mapping[str, Meaning], settings: Se
         if len(values) > 1 and not meaning.many:
             record.skip(values[1].place, flag.spelled, "only the first of its values is read")
         value = join(values if meaning.many else values[:1], " ")
-        if meaning.paths == ["_resume"] and flag.values and value.missing:
+        if (meaning.paths == ["_resume"] or meaning.warns) and flag.values and value.missing:
             continue
         if meaning.paths and _may_be_secret(value.string):
             record.skip(at, flag.spelled, "its value may be a secret; if it is none, put it into the job")
@@ -114,7 +114,11 @@ def read_flags(flags: Sequence[Flag], table: Mapping[str, Meaning], settings: Se
         string = re.sub(r"^\$\{HOME\}(?=/)", "~", str(value))
         known = len(value.holes) == (string != str(value))
         try:
-            changes = meaning.read(string) if known else dict.fromkeys(meaning.paths, ...)
+            changes = meaning.read(string) if known or meaning.warns else dict.fromkeys(meaning.paths, ...)
+        except DiffersError as error:
+            record.skip(at, flag.spelled, "trainnb has no equivalent")
+            record.report(Finding("warning", error.field, f"{flag.spelled}: {error}"), at)
+            continue
         except ValueError as error:
             value = Text() if meaning.switch else value  # A word after a switch may be anything.
             _no_equivalent(f"{flag.spelled} {value}".strip(), meaning, str(error), at, record)

@@ -6,9 +6,15 @@
 __all__ = ['SCRIPTS']
 
 # %% ../../../nbs/tasks/classify/flags.ipynb #a375d58a
-from ...config.flags import FILE_FLAGS, TaskScripts, each, no_effect, text, to
+from ...config.flags import FILE_FLAGS, Meaning, TaskScripts, each, no_effect, number, on, text, to
 
 # %% ../../../nbs/tasks/classify/flags.ipynb #96d05e0f
+def _first_layers(count: str) -> dict[str, tuple[str, ...]]:
+    if not isinstance(layers := number(count), int) or not 0 <= layers < 1000:
+        raise ValueError("it is not a number of layers")
+    return {"_freeze.layers": tuple(f"layer.{index}" for index in range(layers))}
+
+
 SCRIPTS = TaskScripts(
     flags={
         **FILE_FLAGS,
@@ -17,6 +23,9 @@ SCRIPTS = TaskScripts(
         "textb_name": text("task.pair_column"),
         **each("label_name label_column_name", text("task.label_column")),
         "id_name": text("task.id_column"),
+        **each("freeze_embeddings freeze_embeds", on("_freeze.embeddings", ("embeddings",))),
+        **each("freeze_encoder freeze_backbone freeze_base_model", on("_freeze.encoder", ("embeddings", "layer"))),
+        **each("freeze_layers num_frozen_layers freeze_n_layers", Meaning(_first_layers, ["_freeze.layers"])),
         **no_effect("num_labels"),
     },
     signs="num_labels texta_name",

@@ -16,6 +16,7 @@ SCRIPTS = TaskScripts(
         "language": text("task.language"),
         "task": text("task.task"),
         "freeze_encoder": on("task.freeze_encoder"),
+        "freeze_embed_positions": on("_freeze.positions", ("embed_positions",)),
         "generation_max_length": to("task.max_new_tokens"),
         "freeze_feature_encoder": only("false"),
         **no_effect("length_column_name use_cache"),
