@@ -181,6 +181,9 @@ class Script(ScriptValues, Protocol):
     def report(self, level: Literal["warning", "note"], field: str, message: str, about: str = "") -> None:
         """Add a finding, at the line that sets the path `about`."""
 
+    def locate(self, path: str) -> str:
+        """A path of the script's, outside its container and from the folder that it started in."""
+
     def read(self, name: str, about: str) -> Mapping[str, Any] | None:
         """A JSON file that the setting `about` leads to."""
 

@@ -71,7 +71,7 @@ def task_module(kind: object, name: str) -> ModuleType:
 
 def optional_task_module(kind: str, name: str) -> ModuleType | None:
     """The same, or None if the task has no such module."""
-    has_it = any((folder / f"{name}.py").is_file() for folder in _folders([kind]))
+    has_it = any((folder / f"{name.replace('.', '/')}.py").is_file() for folder in _folders([kind]))
     return task_module(kind, name) if has_it else None
 
 

@@ -91,6 +91,12 @@ class _Script:
     def report(self, level: Literal["warning", "note"], field: str, message: str, about: str = "") -> None:
         self.program.settings.record.report(Finding(level, field, message), self._place(about))
 
+    def locate(self, path: str) -> str:
+        launch = self.program.launch
+        path = str(launch.on_host(literal(path, Mark(0))))
+        moved = launch.directory != "." and HOLE not in launch.directory and not path.startswith("~")
+        return os.path.join(launch.directory, path) if moved else path
+
     def read(self, name: str, about: str) -> dict[str, Any] | None:
         document = load(literal(name, self._place(about)), self.program.launch, self.program.settings.record)
         return document.values if document else None
@@ -122,9 +128,8 @@ def _complete(program: Program) -> None:
     for finding in own.complete(settings, program.launch.program.string.rpartition("/")[2]) if own else ():
         settings.record.report(finding, at)
     for path in ("data", "model"):
-        if not settings.value(path) and not (
-            path == "model" and any(key.startswith("architecture") for key in settings.given)
-        ):
+        instead = "architecture" if path == "model" else "_other_data"
+        if not settings.value(path) and not any(key.startswith(instead) for key in settings.given):
             settings.record.report(
                 Finding("note", path, f"the job has no {path} yet, since the script's is unknown."), at
             )

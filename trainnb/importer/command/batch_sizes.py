@@ -24,15 +24,13 @@ def _replicas(settings: Settings, workers: Workers) -> int | None:
     splits = [given for path in _SPLITS if (given := settings.get(path)) and given.value != 1]
     sizes = [settings.count(given.path) or 0 for given in splits]
     size, names = math.prod(sizes), " x ".join(given.label for given in splits)
-    if splits:
-        message = (
-            f"{names} splits the model. trainnb shards with ZeRO instead, and gives every worker its own examples."
-        )
-        settings.record.report(Finding("warning", "zero_stage", message), splits[0].place)
     if size and workers.total and workers.total % size:
         message = f"{names} needs a multiple of {size} workers, but there are {workers.total}."
         settings.record.report(Finding("error", "processes", message), splits[0].place)
         return None
+    if splits:
+        message = f"{names} splits the model. The job gives every worker the whole model and its own examples"
+        settings.record.report(Finding("warning", "zero_stage", f"{message}; zero_stage 3 shards it."), splits[0].place)
     return workers.total // size if size and workers.total else None
 
 

@@ -14,7 +14,7 @@ from ...config.registry import optional_task_module, task_kinds
 # %% ../../../nbs/importer/flags/tasks.ipynb #86f22f5b
 def task_scripts(kind: str | None) -> TaskScripts | None:
     """What a task says of its launch scripts, if anything."""
-    module = optional_task_module(kind, "flags") if kind else None
+    module = (optional_task_module(kind, "flags") or optional_task_module(kind, "flags.scripts")) if kind else None
     return module.SCRIPTS if module else None
 
 
