@@ -49,7 +49,16 @@ def require_same_run(run: RunDir, job: Job, fingerprints: Mapping[str, str], tot
     """Refuse a directory that holds anything but an earlier attempt at this job."""
     run.read_status()
     if not (record := read_json(run.data)).get("job"):
-        for path in (run.config, run.data, run.model, run.checkpoints, run.metrics, run.summary, run.predictions):
+        for path in (
+            run.config,
+            run.data,
+            run.model,
+            run.checkpoints,
+            run.metrics,
+            run.summary,
+            run.predictions,
+            *[run.adapter] * bool(job.lora.rank),
+        ):
             if path.is_file() or any(path.glob("*")):
                 message = f"{run.path} is not a run directory, and a run would overwrite its {path.name}. Set run_dir."
                 raise TrainnbError(message, field="run_dir")

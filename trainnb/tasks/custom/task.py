@@ -24,6 +24,7 @@ from ...data.order import Indices, derive_seed
 from ...data.splits import choose_splits
 from ...models.cpu_ops import use_cpu_kernels
 from ...models.huggingface import checkpoint_activations, set_module_dropout
+from ...models.weights import head_weights
 from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task, seed_globals
 from .base import ROW_GENERATORS, CustomTask
 from .data.contents import contents
@@ -103,11 +104,16 @@ class Custom(Task):
         for name, selection in choose_splits(job, data).items():
             sources = [data[source] for source in selection.sources]
             self.splits[name] = _Split(task, sources, selection.rows(sum(map(len, sources))))
-        seed_globals(job.seed % 2**32)  # Workers never exchange their first weights.
-        if not isinstance(model := task.model(), nn.Module):
+        self._model = self._new_model()
+        self.head = head_weights(self._model) if job.lora.rank else ()
+
+    def _new_model(self) -> nn.Module:
+        seed_globals(self.task.job.seed % 2**32)  # Workers never exchange their first weights.
+        if not isinstance(model := self.task.model(), nn.Module):
             raise TrainnbError(f"model gave a {type(model).__name__}. Give a torch module.")
-        self._model = _adjust(model, job)
-        self._weights = {name: parameter.detach().cpu() for name, parameter in self._model.named_parameters()}
+        model = _adjust(model, self.task.job)
+        self._weights = {name: parameter.detach().cpu() for name, parameter in model.named_parameters()}
+        return model
 
     def build_model(self) -> nn.Module:
         for parameter in self._model.parameters():
@@ -116,6 +122,8 @@ class Custom(Task):
         return self._model
 
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if not self._weights:  # The export asks for frozen weights again.
+            self._new_model()
         return self._weights[name]
 
     def loss(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...config.job import Job
-from ...models.weights import fill
 from ...tasks.base import Task
-from .base import Engine, TaskModule, Weights
+from .base import Engine, TaskModule
+from .source import Weights
 from ..optim.build import make_optimizer, parameter_groups
 from ..runtime.devices import Device
 
@@ -42,10 +42,10 @@ class TorchEngine(Engine):
     """The engine for `zero_stage="off"`."""
 
     def __init__(self, task: Task, job: Job, device: Device, weights: Weights, *, workers: int = 1) -> None:
-        super().__init__(task, job, device)
-        fill(self.model, lambda name, shape: weights(name, shape).to(device.torch, torch.float32))
+        super().__init__(task, job, device, weights)
+        self._fill(torch.float32)
         self.model.to(device.torch)
-        self.parameters = dict(self.model.named_parameters())
+        self.parameters = self._named_parameters()
         self.module = _distribute(TaskModule(self.model), job) if workers > 1 else TaskModule(self.model)
         self.optimizer = make_optimizer(parameter_groups(self.model, job, fused=device.fused_optimizer), job)
         if job.precision == "fp16":
