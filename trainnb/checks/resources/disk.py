@@ -24,9 +24,9 @@ class Storage:
 
     checkpoint: int
     weights: int
-    """Of `model/`, and of a checkpoint without the optimizer."""
+    """Of `model/`."""
     most: int
-    """All that is kept, the checkpoint being written, and `model/`."""
+    """All that is kept, the checkpoint being written, and the exports."""
 
     def __str__(self) -> str:
         return f"{size(self.checkpoint)} each, and up to {size(self.most)} with all that is kept"
@@ -35,9 +35,10 @@ class Storage:
 def storage_of(job: Job, need: MemoryEstimate) -> Storage:
     """What the checkpoints of `job` will take."""
     weights, keep = 4 * need.parameters, job.checkpoints
-    whole = weights + 8 * need.trained
-    best = keep.keep_best * (weights if keep.best_weights_only else whole) if keep.monitor else 0
-    return Storage(whole, weights, (keep.keep_last + 1) * whole + best + weights)
+    saved = weights if need.checkpointed is None else 4 * need.checkpointed
+    whole, exported = saved + 8 * need.trained, weights + saved * bool(job.lora.rank)
+    best = keep.keep_best * (saved if keep.best_weights_only else whole) if keep.monitor else 0
+    return Storage(whole, weights, (keep.keep_last + 1) * whole + best + exported)
 
 
 def check_disk(job: Job, storage: Storage, run: RunDir | None) -> Finding:
