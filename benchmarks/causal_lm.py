@@ -81,7 +81,9 @@ def with_trl(args: argparse.Namespace, name: str, count: int) -> float:
     class Counting(trl.SFTTrainer):
         def training_step(self, model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
             if not steps:  # The warm-up is a pass that is thrown away, so that the longest batch is timed too.
-                few = {key: value[:1, :32] if getattr(value, "ndim", 0) == 2 else value for key, value in inputs.items()}
+                few = {
+                    key: value[:1, :32] if getattr(value, "ndim", 0) == 2 else value for key, value in inputs.items()
+                }
                 model(input_ids=few["input_ids"], use_cache=False).logits.sum().backward()
                 model.zero_grad()
             mask = inputs.get("attention_mask")
@@ -148,7 +150,9 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--score", nargs="*", choices=[*CONTENDERS, "untuned"], default=["grouped", "trainnb"])
-    parser.add_argument("--updates", type=int, default=40, help=f"of {BATCH} rows, for trainnb and those that are scored")
+    parser.add_argument(
+        "--updates", type=int, default=40, help=f"of {BATCH} rows, for trainnb and those that are scored"
+    )
     parser.add_argument("--brief-updates", type=int, help="for the others (default: 6, or --updates if that is less)")
     parser.add_argument("--rows", type=int, default=100, help="how many of the first dev rows to score")
     parser.add_argument("--stage", choices=("train", "score"), help="only training needs a quiet machine")

@@ -100,14 +100,20 @@ def test_packed_loss_gradients_and_answers_are_the_stock_models(kind, monkeypatc
     monkeypatch.setitem(head.LOGITS_A_CHUNK, "cpu", 61 * 16)
     stock, documents = make_model(kind, FAST[kind]), make_documents()
     assert has_fast_path(stock.config) and not is_random(stock.config)
-    fast, shared, apart = with_fast_path(copy.deepcopy(stock)), packed_inputs(documents), packed_inputs(documents, min_shared=None)
+    fast, shared, apart = (
+        with_fast_path(copy.deepcopy(stock)),
+        packed_inputs(documents),
+        packed_inputs(documents, min_shared=None),
+    )
     assert shared["input_ids"].numel() < apart["input_ids"].numel() - 5 * 9
     for inputs in (shared, apart, packed_inputs(documents, one_group=True)):
         assert_same(stock, fast, documents, inputs)
     checkpoint_activations(fast)
     assert_same(stock, fast, documents, shared)
     prompts, options = [ids.tolist() for ids, _ in documents[:3]], {"stop_ids": [2], "max_new_tokens": 4}
-    assert generate(fast.eval(), prompts, batch_size=3, **options) == generate(stock.eval(), prompts, batch_size=1, **options)
+    assert generate(fast.eval(), prompts, batch_size=3, **options) == generate(
+        stock.eval(), prompts, batch_size=1, **options
+    )
 
 
 @pytest.mark.parametrize("kind", PADDED)
@@ -116,7 +122,9 @@ def test_other_models_run_padded(kind):
     assert not has_fast_path(stock.config)
     assert_same(stock, stock, documents, padded_inputs(documents))
     assert_same(stock, stock, documents, padded_inputs(documents, lambda rows, width: (rows + 3, width + 7)))
-    assert [len(answer) for answer in generate(stock.eval(), [[3, 4], [5]], stop_ids=[60], max_new_tokens=2, batch_size=2)] == [2, 2]
+    assert [
+        len(answer) for answer in generate(stock.eval(), [[3, 4], [5]], stop_ids=[60], max_new_tokens=2, batch_size=2)
+    ] == [2, 2]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])

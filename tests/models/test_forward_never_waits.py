@@ -61,7 +61,7 @@ def jobs(tiny_job, tiny_bert, tmp_path_factory):
 
 def watch_loss(job, folder, autocast=None, varlen=False, planted=None):
     """One ragged batch goes to the device as the engine sends it, and through the task's `loss`."""
-    packed_attention._has_varlen = lambda device, dtype, head_size: varlen and dtype == torch.bfloat16
+    packed_attention.has_varlen = lambda device, dtype, head_size: varlen and dtype == torch.bfloat16
     task = task_module(job.task.kind, "task").make_task(job, folder)
     model = fake_cuda.move(task.build_model())
     batch = task.splits["train"].batch(np.arange(5), BatchSeed(job.seed, epoch=0, step=1))

@@ -58,7 +58,7 @@ def make_tiny_lm(folder, kind="llama", *, template=CHATML, start_token=False, we
 
 
 def make_chats(count, seed=0):
-    """Lists of messages, of one or two turns and some with a system message. Each answer repeats the last word asked."""
+    """Chats of one or two turns, some with a system message. Each answer repeats the last word asked."""
     draw, chats = random.Random(seed), []
     for number in range(count):
         chat = [{"role": "system", "content": "wind wind"}] * (number % 4 == 3)

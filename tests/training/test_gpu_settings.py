@@ -114,7 +114,7 @@ def test_the_log_names_the_attention_kernel_once(tiny_job, tmp_path):
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_variable_length_attention_is_recognised(dropout, monkeypatch):
     pytest.importorskip("torch.nn.attention.varlen")
-    monkeypatch.setattr(packed_attention, "_has_varlen", lambda *_: True)
+    monkeypatch.setattr(packed_attention, "has_varlen", lambda *_: True)
     states = torch.empty(24, 2, 64, device="meta", dtype=torch.float16)
     with AttentionKernels() as kernels:
         packed_attention.Packing(np.array([8, 16]), states.device).attend(states, states, states, dropout)

@@ -103,7 +103,9 @@ def test_layouts_agree(layout, job, reference, tmp_path):
 
 @pytest.mark.parametrize("stage", [slow("off"), *(pytest.param(stage, marks=THOROUGH) for stage in (1, 3))])
 def test_bf16_resumes_and_exports_the_base_unrounded(stage, job, reference, tiny_bert, tmp_path):
-    settings = dict(precision="bf16", zero_stage=stage, processes=1 + (stage == 3), overrides={"schedule.decay": "none"})
+    settings = dict(
+        precision="bf16", zero_stage=stage, processes=1 + (stage == 3), overrides={"schedule.decay": "none"}
+    )
     settings["overrides"] |= {"schedule.warmup_steps": 0}
     whole = trainnb.train(job(tmp_path / "whole", checkpoint_every=6, **settings))
     assert_identical_weights(trainnb.train(job(tmp_path / "rest", branch_from=whole.checkpoints[1], **settings)), whole)
@@ -210,7 +212,9 @@ def test_check_refuses_a_branch_with_other_adapters(job, reference, tmp_path):
         trainnb.check(job(tmp_path / "run", {"lora.rank": 4}, branch_from=reference.checkpoints[0])).require()
 
 
-@pytest.mark.parametrize("layout", [{}, pytest.param(dict(processes=2, zero_stage=3, precision="bf16"), marks=THOROUGH)])
+@pytest.mark.parametrize(
+    "layout", [{}, pytest.param(dict(processes=2, zero_stage=3, precision="bf16"), marks=THOROUGH)]
+)
 def test_freeze_leaves_just_those_weights(layout, tiny_job, tiny_bert, tmp_path):
     run = trainnb.train(tiny_job(tmp_path / "run", freeze=["embeddings", "layer.0"], max_steps=3, **layout))
     before, after = load_file(tiny_bert / "model.safetensors"), weights(run)
@@ -227,7 +231,10 @@ def other_job(kind, folder):
     if kind == "whisper":
         model = make_checkpoint(folder / "model", encoder_layers=1, decoder_layers=1, init_std=0.1)
         data = make_corpus(folder / "data", tones())
-        job, pattern = trainnb.preset("whisper-tiny", overrides={"task.language": "english"}, model=model, data=data), "fc2"
+        job, pattern = (
+            trainnb.preset("whisper-tiny", overrides={"task.language": "english"}, model=model, data=data),
+            "fc2",
+        )
     elif kind == "asr":
         speech = {"task.vocab_size": 24, "task.decoding.max_length": 6}
         job, pattern = trainnb.preset("ebranchformer-tiny", overrides=speech, architecture=SPEECH_SIZES), "encoder"
@@ -266,7 +273,9 @@ def test_other_tasks_freeze_and_adapt_an_earlier_run(kind, tmp_path):
     run = trainnb.train(trainnb.change(job, LORA, run_dir=tmp_path / "lora", init_from=first.path))
     before, after = weights(first), weights(run)
     layers = {name.removesuffix(".lora_A.weight") for name in last_weights(run) if ".lora_A." in name}
-    changed = {name.rpartition(".")[0] for name in after if name.endswith("weight") and (before[name] != after[name]).any()}
+    changed = {
+        name.rpartition(".")[0] for name in after if name.endswith("weight") and (before[name] != after[name]).any()
+    }
     assert len(losses(run)) == 3 and changed == layers != set()
     scored = trainnb.train(trainnb.change(job, run_dir=tmp_path / "merged", init_from=run.path, max_steps=0))
     assert scored.summary["eval"]["loss"] == pytest.approx(run.summary["eval"]["loss"], abs=1e-4)

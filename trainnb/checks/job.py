@@ -21,6 +21,7 @@ from ..config.fields import walk
 from ..config.job import Job
 from ..config.plan import Layout, Plan
 from ..config.rules import batch_covers_workers, checkpoint_within_run, loaders_within_cores, usual_rate
+from ..data.base_model import has_pretrained
 from ..rundir.environment import installed_version
 
 # %% ../../nbs/checks/job.ipynb #f841fed5
@@ -47,9 +48,8 @@ def check_arithmetic(job: Job, plan: Plan) -> Iterator[Finding | None]:
 # %% ../../nbs/checks/job.ipynb #bf6aed7a
 def check_rates(job: Job) -> Iterator[Finding | None]:
     """The learning rates of each phase that trains."""
-    pretrained = job.model is not None and not job.model.lower().endswith(".json") and job.task.takes_model_weights()
     for phase in phases(job) if job.max_steps != 0 else ():
-        yield usual_rate(phase.learning_rate, pretrained=pretrained, optimizer=phase.optimizer.name)
+        yield usual_rate(phase.learning_rate, pretrained=has_pretrained(job), optimizer=phase.optimizer.name)
         for name in ("start_rate", "end_rate"):
             if (rate := getattr(phase.schedule, name)) > phase.learning_rate:
                 message = f"schedule.{name}={rate:g} is above the peak, learning_rate={phase.learning_rate:g}."

@@ -9,6 +9,7 @@ __all__ = ['Check', 'describe', 'check_job']
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from trainnb.checks.job import (
@@ -23,6 +24,7 @@ from trainnb.checks.job import (
 from .resources.disk import Storage, check_disk, storage_of
 from .resources.fit import Forecast, check_memory, forecast, resolve_auto
 from .site import check_site
+from .tuning import check_lora, check_patterns
 from ..cluster.launch.layout import expects_accelerator, resolve_layout
 from ..cluster.site.files import site_of
 from ..common.errors import Finding, TrainnbError
@@ -31,11 +33,13 @@ from ..config.changes import phases
 from ..config.deepspeed.export import deepspeed_config, model_width
 from ..config.job import Job
 from ..config.plan import Layout, Plan, make_plan
+from ..data.base_model import require_base, require_same_tuning
 from ..data.hub import model_config
 from ..data.splits import check_stratify
 from ..data.summary import DataSummary, findings_of, task_data
+from ..rundir.checkpoints import Checkpoint
 from ..rundir.files import RunDir
-from ..rundir.resume import branch_point, require_same_run, run_dir_of, starting_weights
+from ..rundir.resume import branch_point, is_finished, require_same_run, run_dir_of, starting_weights
 
 # %% ../../nbs/checks/report.ipynb #2863ac6b
 @dataclass(frozen=True)
@@ -173,6 +177,7 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
     storage = storage_of(job, memory.need) if memory and job.max_steps != 0 else None
     plan = make_plan(sized, layout, [summary.rows.get("train") for summary in data])
     found.add([*check_arithmetic(job, plan), *check_rates(job), *check_unused(job), *check_selection(job, plan)])
+    found.add([*check_lora(job), *check_patterns(job, config)])
     with found.catching("deepspeed"):
         deepspeed = deepspeed_config(job, plan, model_width(config))
     check = Check(job, plan, (), deepspeed, tuple(data), memory, storage)
@@ -188,7 +193,9 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
 def _check_history(check: Check) -> None:
     """The runs that this one continues. One that has checkpoints of its own no longer needs the run it came from."""
     require_same_run(check.run_dir, check.job, check.fingerprints, check.total_steps)
-    if check.run_dir.read_status().get("checkpoint"):
+    if name := check.run_dir.read_status().get("checkpoint"):
+        if check.job.freezes and not is_finished(check.run_dir, check.job, check.total_steps):
+            require_base(check.job, Checkpoint.open(check.run_dir.checkpoints / name))
         return
     if check.job.init_from:
         starting_weights(check.job)
@@ -197,3 +204,6 @@ def _check_history(check: Check) -> None:
             f"branch_from is at update {point.step}, beyond this job's {check.total_steps}. Steps count on from it."
         )
         raise TrainnbError(message, field="branch_from")
+    if start := point or (Checkpoint.open(Path(check.job.init_from)) if check.job.init_from else None):
+        require_same_tuning(check.job, start, "branch_from" if point else "init_from")
+        require_base(check.job, start)

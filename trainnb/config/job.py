@@ -141,6 +141,11 @@ class Job(Section):
             raise ValueError("there is no such encoding. Usual ones are cp1252, cp1250, gb18030 and cp932") from None
         return name or None
 
+    @field_validator("freeze", mode="before")
+    @classmethod
+    def _null_is_nothing(cls, value: Any) -> Any:
+        return () if value is None else value
+
     @field_validator("architecture")
     @classmethod
     def _as_it_is_saved(cls, value: Any) -> Any:
@@ -175,6 +180,11 @@ class Job(Section):
     def loaders(self) -> int:
         """`loader_workers` as a number. `auto` is none until a worker has seen its device and settled it."""
         return 0 if self.loader_workers == "auto" else self.loader_workers
+
+    @property
+    def freezes(self) -> bool:
+        """Whether the job itself leaves weights untrained. Its checkpoints then hold only the others."""
+        return bool(self.lora.rank or self.freeze)
 
     def _repr_html_(self) -> str:
         from trainnb.common.html import facts_html

@@ -9,7 +9,7 @@ __all__ = ['Beta', 'Pattern', 'TaskSettings', 'task_settings', 'Splits', 'Optimi
 # %% ../../nbs/config/sections.ipynb #47a413d6
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from ..common.errors import TrainnbError
 from .fields import Section, setting
@@ -145,6 +145,23 @@ class Lora(Section):
     targets: tuple[Pattern, ...] | None = setting(
         None, "Name patterns of the layers to adapt, such as `q_proj`. Default: all linear layers of the blocks."
     )
+    modules_to_save: tuple[Pattern, ...] = setting(
+        (), "Name patterns of further weights to train whole and keep in the adapter, such as `embed_tokens`."
+    )
+
+    @field_validator("modules_to_save", mode="before")
+    @classmethod
+    def _null_is_nothing(cls, value: Any) -> Any:
+        return () if value is None else value
+
+    @property
+    def effective_alpha(self) -> float:
+        return self.alpha or 2.0 * (self.rank or 0)
+
+    @property
+    def patterns(self) -> tuple[str, ...] | None:
+        """`targets`, with peft's word for the default taken as that."""
+        return None if self.targets == ("all-linear",) else self.targets
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

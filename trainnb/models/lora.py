@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common.errors import TrainnbError, missing_extra
+from ..common.errors import TrainnbError
 from ..common.patterns import select
 from ..config.job import Job
 from ..data.order import derive_seed
@@ -90,10 +90,8 @@ def _forward(layer: Any, inputs: Tensor) -> Tensor:
 
 
 def _inject(model: nn.Module, job: Job, targets: list[str]) -> None:
-    try:
-        import peft
-    except ImportError:
-        raise TrainnbError(missing_extra("peft", "lora"), field="lora.rank") from None
+    import peft
+
     sizes = {"r": job.lora.rank, "lora_alpha": job.lora.effective_alpha, "lora_dropout": job.lora.dropout}
     for name in targets:
         # Each in a holder of its own, or peft would choose the layers and freeze the rest by its own rules.

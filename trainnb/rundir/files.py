@@ -105,6 +105,7 @@ class RunDir:
         self.checksums = self.path / CHECKSUMS
         self.dllogger = self.path / "dllogger.json"
         self.model = self.path / "model"
+        self.adapter = self.path / "adapter"
         self.tokenizer = self.path / "tokenizer"
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"

@@ -8,7 +8,7 @@ __all__ = ['Record', 'AnyUnfinished', 'BatchSeed', 'seed_globals', 'Batch', 'Spl
 # %% ../../nbs/tasks/base.ipynb #d2d46761
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -89,6 +89,10 @@ class Task(ABC):
     """Whether to score the validation split before the first update too."""
     unchecked_splits = False
     """Whether only calling `loss` can tell that a test split has what it needs. That is then done before training."""
+    new_weights: Collection[str] = ()
+    """The parameters that the job's `model` does not bring. LoRA trains them whole, and checkpoints hold them."""
+    head: Collection[str] = ()
+    """Further parameters that LoRA trains whole."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:

@@ -58,7 +58,8 @@ def write_merged(engine: Engine, folder: Path, dist: DistContext, heartbeat: Cal
                 values = [
                     merged(values[0], values[1], values[2], lora.effective_alpha / lora.rank, transposed=transposed)
                 ]
-            tensors |= {name: value for value in values}
+            if values:
+                tensors[name] = values[0]
         if mine:
             _save(folder / file, tensors)
         heartbeat()

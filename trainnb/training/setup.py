@@ -22,9 +22,11 @@ from ..rundir.checkpoints import Checkpoint
 from ..rundir.files import RunDir, read_json
 from ..tasks.base import Task
 from .batches import Phase
-from .checkpoint.manager import CheckpointManager, initial_weights, load_buffers, restore
-from .engines.base import Engine, Weights
+from .checkpoint.manager import CheckpointManager, restore
+from .checkpoint.start import StoredWeights, load_buffers
+from .engines.base import Engine
 from .engines.ddp import TorchEngine
+from .engines.source import Weights
 from .evaluation import try_test_splits
 from .metrics.logger import MetricsLogger
 from .metrics.timing import Timer
@@ -88,7 +90,7 @@ def run_training(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, lo
     with reading_whole(attempt.get("occasion")):
         every = make_phases(job, run.path, workers, attempt.get("micro_batch_sizes"))
     checkpoint = Checkpoint.open(Path(attempt["checkpoint"])) if attempt["checkpoint"] else None
-    weights, stored = initial_weights(job, every[0].task, checkpoint, device.torch)
+    weights = StoredWeights(every[0].task, job, checkpoint, device.torch)
     engine = _make_engine(run, every[0], device, weights, dist)
     if every[-1].end:
         engine.create_moments()
@@ -96,8 +98,9 @@ def run_training(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, lo
     plans = [phase.plan for phase in every]
     logger = MetricsLogger(run, job, plans, state.step, is_main=dist.is_main, alive=watchdog.alive)
     try:
-        if stored:
-            load_buffers(engine, stored, logger.note)
+        load_buffers(engine, weights, logger.note)
+        if job.freezes:
+            logger.note(engine.describe_trained())
         if every[-1].task.unchecked_splits and job.final_evaluation and state.step < every[-1].end:
             try_test_splits(every[-1], engine)
         checkpoints = CheckpointManager(run, job, engine, dist, logger.heartbeat)

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from .trained import Counts, count_trained
 from ...common.formatting import size
 from ...config.job import Job
-from ...config.layer_costs import LayerCost, count_parameters
+from ...config.layer_costs import LayerCost
 from ...config.plan import Plan
 from ...config.registry import optional_task_module
 
@@ -50,6 +51,8 @@ class MemoryEstimate:
     device: Memory | None
     """None on a CPU, where everything is on the host."""
     host: Memory
+    checkpointed: int | None = None
+    """The parameters in a checkpoint, if those are not the model's."""
 
 # %% ../../../nbs/checks/resources/estimate.ipynb #dddbd806
 def heaviest_length(percentiles: Sequence[float], rows: int, accumulation: int) -> float:
@@ -89,15 +92,17 @@ _SAVING_BYTES = 2**31
 """Room on the host for the tensors that a save has in hand. It copies more only where the host has memory to spare."""
 
 
-def _state(layers: list[LayerCost], job: Job, workers: int, accumulates: bool) -> tuple[Memory, Memory]:
+def _state(layers: list[LayerCost], counts: Counts, job: Job, workers: int, accumulates: bool) -> tuple[Memory, Memory]:
     """What is on the device, and what is offloaded."""
-    every = count_parameters(layers)
-    trained = count_parameters(cost for cost in layers if not cost.frozen)
+    every, trained = counts.model + counts.adapters, counts.trained
     largest, value = max(cost.parameters for cost in layers), 4 if job.precision == "fp32" else 2
     if job.zero_stage in ("off", 0):
-        casts = 2 * every * (value == 2)
+        masters = every - counts.left_out
+        casts = 2 * masters * (value == 2)
         buckets = 4 * trained * (workers > 1 or job.zero_stage == 0)
-        return Memory(4 * every, 4 * trained, 8 * trained, buffers=casts + buckets), Memory()
+        return Memory(
+            4 * masters + value * counts.left_out, 4 * trained, 8 * trained, buffers=casts + buckets
+        ), Memory()
     share = trained / workers
     update = Memory(gradients=4 * share, optimizer=12 * share)
     weights = Memory(weights=value * every / (workers if job.zero_stage == 3 else 1))
@@ -151,21 +156,24 @@ def estimate(
     layers = model_layers(job, config, length, cpu=cpu)
     if layers is None:
         return None
-    parameters = count_parameters(layers)
-    trained = count_parameters(cost for cost in layers if not cost.frozen)
+    counts = count_trained(job, layers)
+    parameters, trained = counts.model, counts.trained
+    saved = parameters + counts.adapters - counts.left_out if job.freezes else None
     training, evaluation = _activations(layers, job, cpu)
     scored = min(job.eval_batch_size, job.eval_batch_size if evaluated is None else -(-evaluated // plan.workers))
     scored *= job.final_evaluation or job.eval_every != 0
-    device, host = _state(layers, job, plan.workers, plan.accumulation_steps > 1)
+    device, host = _state(layers, counts, job, plan.workers, plan.accumulation_steps > 1)
     if job.max_steps == 0:
         device, training = Memory(weights=device.weights, optimizer=device.optimizer / 3 * bool(plan.zero_stage)), 0
     activations = max(training * micro, evaluation * scored)
     device += Memory(activations=activations, buffers=_SLACK * activations)
     if cpu:
         flat_copy = 4 * trained / plan.workers * bool(plan.zero_stage)
-        return MemoryEstimate(parameters, trained, None, device + host + Memory(buffers=_CPU_SCRATCH_BYTES + flat_copy))
+        return MemoryEstimate(
+            parameters, trained, None, device + host + Memory(buffers=_CPU_SCRATCH_BYTES + flat_copy), saved
+        )
     # Below stage 3 DeepSpeed takes the whole model from the host, in fp32.
     loading = 4 * parameters * (job.zero_stage in (0, 1, 2)) - host.total
     return MemoryEstimate(
-        parameters, trained, device, host + Memory(buffers=max(loading, min(12 * parameters, _SAVING_BYTES)))
+        parameters, trained, device, host + Memory(buffers=max(loading, min(12 * parameters, _SAVING_BYTES))), saved
     )

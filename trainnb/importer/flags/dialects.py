@@ -6,6 +6,7 @@
 __all__ = ['COMMON', 'DIALECTS', 'PLAIN', 'Dialect', 'dialect_of']
 
 # %% ../../../nbs/importer/flags/dialects.ipynb #72b77627
+import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from trainnb.config.flags import (
     Meaning,
     Precedence,
     choice,
+    differs,
     each,
     lacking,
     no_effect,
@@ -22,16 +24,21 @@ from trainnb.config.flags import (
     on,
     only,
     positive,
+    switch,
     text,
     to,
     truth,
 )
+from .adapters import ADAPTER_FLAGS
 
 # %% ../../../nbs/importer/flags/dialects.ipynb #17c06717
 _PRECISION = choice("precision", {"bf16.*|bfloat16": "bf16", "(fp|float)?16.*": "fp16", "(fp|float)?32.*|no": "fp32"})
-_DECAY = choice("schedule.decay", {"linear": "linear", "cosine": "cosine", "constant(_with_warmup)?": "none"})
+_DECAY = choice(
+    "schedule.decay", {"linear": "linear", "cosine(_with_min_lr)?": "cosine", "constant(_with_warmup)?": "none"}
+)
 _OPTIMIZER = choice(
-    "optimizer.name", {"(fused_?)?adamw?(_torch|_hf|_apex)?(_fused)?": "adamw", "(nv|fused_?)?lamb": "lamb"}
+    "optimizer.name",
+    {"(fused_?)?adamw?(_torch|_hf|_apex)?(_fused)?|paged_adamw_32bit": "adamw", "(nv|fused_?)?lamb": "lamb"},
 )
 _CLIP = to("optimizer.max_grad_norm", lambda value: max(number(value), 0) or None)
 _SCORE = {
@@ -46,6 +53,7 @@ _EPOCHS, _WARMUP = positive("epochs", Precedence.FALLBACK), positive("schedule.w
 
 
 COMMON = {
+    **ADAPTER_FLAGS,
     **each("learning_rate lr", to("learning_rate")),
     **each("num_train_epochs max_epochs num_epochs epochs max_epoch", _EPOCHS),
     **each("max_steps max_train_steps", positive("max_steps")),
@@ -103,6 +111,19 @@ def _trackers(names: str) -> dict[str, bool]:
     return {f"tracking.{name}": True for name in ("wandb", "tensorboard") if name in names}
 
 
+def _warmup(text: str) -> dict[str, float]:
+    """Since transformers 5, a number under 1 is a share of the run."""
+    steps = number(text)
+    return {"schedule.warmup_steps" if steps >= 1 else "schedule.warmup_fraction": steps} if steps > 0 else {}
+
+
+def _final_rate(text: str) -> dict[str, float]:
+    paths, given = {"min_lr": "schedule.end_rate", "min_lr_rate": "_end_share"}, json.loads(text)
+    if not isinstance(given, dict) or given.keys() - paths.keys():
+        raise ValueError("of these, trainnb has only min_lr and min_lr_rate")
+    return {paths[key]: number(str(value)) for key, value in given.items()}
+
+
 _STRATEGY = {"no": 0, "epoch": "epoch", "steps": "steps"}
 _TRAINER = {
     **each("evaluation_strategy eval_strategy", choice("_eval_strategy", _STRATEGY)),
@@ -118,8 +139,16 @@ _TRAINER = {
     **each("no_cuda use_cpu", on("device", "cpu")),
     **no_effect("greater_is_better remove_unused_columns logging_dir logging_first_step log_level log_on_each_node"),
     **no_effect("ddp_find_unused_parameters ddp_backend ddp_bucket_cap_mb dataloader_pin_memory disable_tqdm"),
-    "torch_compile": replace(to("compile", truth), switch=True),
-    "tf32": replace(to("tf32", truth), switch=True),
+    "torch_compile": switch("compile"),
+    "tf32": switch("tf32"),
+    "warmup_steps": Meaning(_warmup, ["schedule.warmup_steps"]),
+    "lr_scheduler_kwargs": Meaning(_final_rate, ["schedule.end_rate"]),
+    **each("gradient_checkpointing activation_checkpointing", switch("activation_checkpointing")),
+    "model_revision": text("_revision"),
+    **differs("neftune_noise_alpha", "task", "NEFTune adds noise to the embeddings. The job trains without it."),
+    **differs("fsdp", "zero_stage", "the job does not use FSDP. To shard the model, set zero_stage to 3.", unless="^"),
+    **no_effect("gradient_checkpointing_kwargs activation_checkpointing_kwargs use_liger_kernel attn_implementation"),
+    **no_effect("low_cpu_mem_usage include_num_input_tokens_seen torch_empty_cache_steps"),
     **no_effect("dataloader_persistent_workers dataloader_prefetch_factor eval_accumulation_steps save_safetensors"),
     **no_effect("group_by_length predict_with_generate skip_memory_metrics use_fast_tokenizer"),
     **no_effect("pad_to_max_length save_on_each_node use_lazy_mode"),
@@ -127,6 +156,37 @@ _TRAINER = {
 _TRAINER_DEFAULTS = {
     **{"micro_batch_size": 8, "eval_batch_size": 8, "learning_rate": 5e-5, "epochs": 3, "optimizer.weight_decay": 0},
     **{"log_every": 500, "checkpoint_every": 500, "_eval_strategy": 0, "_save_strategy": "steps"},
+}
+
+# %% ../../../nbs/importer/flags/dialects.ipynb #15cca32d
+_TRL = {
+    "bf16": Meaning(
+        lambda value: {"precision": "bf16"} if truth(value) else {"_no_bf16": True}, ["precision"], switch=True
+    ),
+    **each("dtype torch_dtype", text("_weights_type")),
+    "dataset_train_split": text("splits.train"),
+    **no_effect("dataset_num_proc padding_free pad_to_multiple_of activation_offloading lora_task_type"),
+}
+_TRL_DEFAULTS = {
+    **{"log_every": 10, "precision": "bf16", "activation_checkpointing": True},
+    **{"_lora": False, "_lora.rank": 16, "_lora.alpha": 32, "_lora.dropout": 0.05},
+}
+_FACTORY = {
+    "finetuning_type": choice("_lora", {"lora": True, "full": False, "freeze": {"_lora": False, "_some_layers": True}}),
+    "pure_bf16": on("precision", "bf16"),
+    "disable_gradient_checkpointing": Meaning(lambda value: {"_no_recomputing": truth(value)}, switch=True),
+    "early_stopping_steps": positive("checkpoints.patience"),
+    **each("use_galore use_apollo use_badam use_adam_mini", lacking("optimizer.name")),
+    **no_effect("plot_loss flash_attn enable_liger_kernel use_unsloth use_unsloth_gc use_reentrant_gc"),
+    **no_effect("preprocessing_batch_size include_effective_tokens_per_second print_param_status upcast_layernorm"),
+}
+_FACTORY_DEFAULTS = {
+    **{"activation_checkpointing": True, "_lora": True},
+    **{"_lora.rank": 8, "_lora.alpha": None, "_lora.dropout": 0, "_lora.targets": None},
+}
+_NO_TRAINER_DEFAULTS = {
+    **{path: _TRAINER_DEFAULTS[path] for path in ("micro_batch_size", "eval_batch_size", "learning_rate", "epochs")},
+    **{"optimizer.weight_decay": 0, "optimizer.max_grad_norm": None},
 }
 
 # %% ../../../nbs/importer/flags/dialects.ipynb #63103085
@@ -252,6 +312,8 @@ class Dialect:
     """Flags that the original does not have, since it calls those settings something else."""
     programs: str = ""
     """A regular expression for the names of programs that are known to speak it."""
+    settings_file: bool = False
+    """Whether its flags may come from a YAML or JSON file."""
     recognised: bool = True
     """Whether what the script leaves out is known."""
 
@@ -270,7 +332,9 @@ _NOT_LIGHTNING = "zero_stage micro_train_batch_size gradient_accumulation_steps 
 _LIGHTNING_SIGNS = """gpus devices strategy max_epochs accumulate_grad_batches gradient_clip_val val_check_interval
     default_root_dir accelerator save_top_k"""
 DIALECTS = [
-    Dialect("Megatron", _MEGATRON_SIGNS, _MEGATRON, _MEGATRON_DEFAULTS, own_optimizer=True),
+    Dialect(
+        "Megatron", _MEGATRON_SIGNS, _MEGATRON, _MEGATRON_DEFAULTS, own_optimizer=True, programs=r"pretrain_gpt\.py"
+    ),
     Dialect(
         "MindSpeed-MM", f"{_MEGATRON_SIGNS} mm_model", _MEGATRON | _MINDSPEED, _MEGATRON_DEFAULTS, own_optimizer=True
     ),
@@ -290,6 +354,7 @@ DIALECTS = [
         must_agree=True,
         foreign=_NOT_TRAINER,
         programs=_TRAINER_PROGRAMS,
+        settings_file=True,
     ),
     Dialect(
         "Lightning",
@@ -302,9 +367,38 @@ DIALECTS = [
 ]
 PLAIN = Dialect("plain", "", {}, {}, recognised=False)
 
+# %% ../../../nbs/importer/flags/dialects.ipynb #05e388a0
+def _extension(name: str, flags: Mapping[str, Meaning], defaults: Mapping[str, Any]) -> Dialect:
+    return Dialect(name, "", _TRAINER | flags, _TRAINER_DEFAULTS | defaults, must_agree=True, settings_file=True)
 
-def dialect_of(names: Collection[str], program: str = "") -> Dialect:
-    """The dialect of a `program` that is given these flags. It takes two signs, or one that is unmistakable."""
+
+_TRL_SIGNS = "dataset_text_field dataset_num_proc dataset_train_split assistant_only_loss completion_only_loss packing"
+
+
+def _relative(names: set[str], path: str) -> Dialect | None:
+    program, usual = path.rpartition("/")[2], not names & set(_NOT_TRAINER.split())
+    if program == "run_clm_no_trainer.py":
+        return Dialect("Accelerate", "", _TRAINER | no_effect("with_tracking"), _NO_TRAINER_DEFAULTS)
+    if re.search(r"(^|/)(llamafactory[-.]cli|lmf) train$|llamafactory[/.]launcher", path) or (
+        usual and "dataset" in names and len(names & {"stage", "finetuning_type", "template", "cutoff_len"}) > 1
+    ):
+        return _extension("LLaMA-Factory", _FACTORY, _FACTORY_DEFAULTS)
+    alike = names & set(_TRL_SIGNS.split()) or program == "sft.py" or {"use_peft", "lora_r"} <= names
+    if re.search(r"(^|/)trl( \w+$|[/.](examples/)?scripts[/.])", path) or (
+        usual and alike and names & {"dataset_name", "datasets", "dataset_mixture", "dataset_mixer"}
+    ):
+        # This flag was still in use when TRL began to default to bf16 and to checkpoint activations.
+        older = dict.fromkeys(("precision", "activation_checkpointing"), ...) if "max_seq_length" in names else {}
+        rate = 2e-5 if "sft" in program else ...
+        return _extension("TRL", _TRL, {**_TRL_DEFAULTS, "learning_rate": rate, **older})
+    return None
+
+
+def dialect_of(names: Collection[str], path: str = "") -> Dialect:
+    """The dialect of the program at `path`, given these flags. It takes two signs, or one that is unmistakable."""
+    if relative := _relative(set(names), path):
+        return relative
+    program = path.rpartition("/")[2]
     signs = {dialect.name: len(set(dialect.signs.split()) & set(names)) for dialect in DIALECTS}
     signs["Trainer"] += "per_device_train_batch_size" in names
     for name in ("NVIDIA BERT", "Habana BERT"):
@@ -314,4 +408,4 @@ def dialect_of(names: Collection[str], program: str = "") -> Dialect:
     if signs[best.name] < 2:
         return named or PLAIN
     borrowed = best is not named and (set(best.foreign.split()) & set(names) or "no_trainer" in program)
-    return replace(PLAIN, flags=best.flags) if borrowed else best
+    return replace(PLAIN, name=best.name, flags=best.flags) if borrowed else best

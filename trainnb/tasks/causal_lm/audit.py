@@ -144,6 +144,15 @@ def _unused(job: Job, data: Prepared) -> Iterator[Finding]:
         yield Finding("note", "task.chat_template", f"{message} To mark the turns, set task.chat_template=plain.")
 
 
+def _unmet(job: Job, data: Prepared) -> Iterator[Finding]:
+    if (monitor := job.checkpoints.monitor) in ("exact_match", "chrf") and not job.settings(Settings).generate_examples:
+        message = f"checkpoints.monitor={monitor} is a score of generated answers, and none are generated."
+        yield Finding("error", "task.generate_examples", f"{message} Set task.generate_examples, for example to 100.")
+    if data.config.get("output_router_logits") and job.max_steps != 0:
+        message = "The model's configuration asks for a router's balancing loss, which trainnb does not add."
+        yield Finding("warning", "model", f"{message} Only the loss of the next token is trained on.")
+
+
 def audit(job: Job, data: Prepared) -> list[Finding]:
     """Every finding about data that `load` has accepted. Workers skip it."""
     parts = {part.store.folder: part for split in data.splits.values() for part in split.parts}
@@ -156,4 +165,4 @@ def audit(job: Job, data: Prepared) -> list[Finding]:
     key = [1, data.fingerprints, [folder.name for folder in parts]]
     overlaps = remembered("lm-audit", key, lambda: overlap_findings(data.splits))
     mixture = _mixture(data.splits["train"]) if len(sources) > 1 and "train" in data.splits else ()
-    return list(chain(findings, overlaps, mixture, _unused(job, data)))
+    return list(chain(findings, overlaps, mixture, _unused(job, data), _unmet(job, data)))

@@ -82,7 +82,7 @@ class Settings(TaskSettings):
     too_long: Literal["drop", "cut", "error"] = setting("drop", "What to do with a chat of over `max_length` tokens.")
     malformed: Literal["error", "drop"] = setting("error", "What to do with a row that is no chat or text.")
 
-    generate_examples: int = setting(0, "Validation rows to generate for, scored by exact match and chrF.", ge=0)
+    generate_examples: int = setting(0, "Rows of each scored split to generate for: exact match and chrF.", ge=0)
     max_new_tokens: int = setting(128, "The most tokens of a generated answer.", ge=1)
 
     @field_validator("sources", "tokenizer_data", mode="before")

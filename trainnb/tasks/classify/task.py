@@ -21,7 +21,7 @@ from ...data.hub import model_config, model_folder, pretrained_folder
 from ...data.order import Indices
 from ...models.bert import PackedClassifier, TokenLayout, first_tokens, has_fast_path
 from ...models.cpu_ops import use_cpu_kernels
-from ...models.huggingface import checkpoint_activations
+from ...models.huggingface import checkpoint_activations, reach_all
 from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task
 from .data.labels import Classes
 from .data.model_checks import load_tokenizer
@@ -91,17 +91,6 @@ def _logits_and_losses(model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor
     logits = (output if isinstance(output, Tensor) else output.logits).float()
     return logits, F.cross_entropy(logits, inputs["labels"], ignore_index=-1, reduction="none")
 
-# %% ../../../nbs/tasks/classify/task.ipynb #d3a40de3
-class _ReachAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.count = len(parameters)
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient, *[None] * ctx.count
-
 # %% ../../../nbs/tasks/classify/task.ipynb #e5800c6b
 class Classify(Task):
     """Fine-tune a transformers classifier with cross-entropy."""
@@ -125,6 +114,7 @@ class Classify(Task):
         }
         source = pretrained_folder(job)
         self._weights = classifier_weights(self._config, source, seed=job.seed, same_labels=data.classes.from_model)
+        self.new_weights, self.head = self._weights.seeded, self._weights.head
         if self._weights.seeded and not (job.init_from or job.branch_from):
             print("New weights:", ", ".join(self._weights.seeded) if source else "all")
 
@@ -142,8 +132,7 @@ class Classify(Task):
     def loss(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
         loss = _logits_and_losses(model, inputs)[1].sum()
         if not self._packed and self._job.zero_stage == "off":
-            trained = [weight for weight in model.parameters() if weight.requires_grad]
-            loss = _ReachAll.apply(loss, *trained)  # type: ignore[no-untyped-call]
+            loss = reach_all(loss, model)
         return {"loss": loss}
 
     def predict(self, model: nn.Module, inputs: dict[str, Any], any_unfinished: AnyUnfinished) -> list[Record]:

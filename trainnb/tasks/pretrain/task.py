@@ -7,7 +7,7 @@ __all__ = ['IGNORED', 'packed_inputs', 'padded_inputs', 'pretraining_scores', 'P
 
 # %% ../../../nbs/tasks/pretrain/task.ipynb #39a4e57a
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -154,6 +154,10 @@ class Pretrain(Task):
     @cached_property
     def _weights(self) -> Any:
         return pretraining_weights(self._config, weights_source(self._job), self._job.seed)
+
+    @cached_property
+    def new_weights(self) -> Collection[str]:  # type: ignore[override]
+        return getattr(self._weights, "seeded", ())
 
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
         weight: Tensor = self._weights(name, shape)

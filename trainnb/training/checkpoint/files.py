@@ -65,7 +65,7 @@ class StateFiles:
 
     def __init__(self, engine: Engine, dist: DistContext, *, moments: bool) -> None:
         self.engine, self.dist = engine, dist
-        self.weights = plan_files("model", engine.shapes)
+        self.weights = plan_files("model", {name: engine.shapes[name] for name in engine.stored})
         self.files: list[tuple[str, str | None, bytes, dict[str, int]]] = []
         trainable = {name: engine.shapes[name] for name in engine.trainable}
         for moment in (None, *MOMENTS) if moments else (None,):

@@ -9,6 +9,7 @@ __all__ = ['StoredWeights', 'load_buffers']
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from ...common.errors import TrainnbError
@@ -24,9 +25,12 @@ from ..engines.source import Shape, WeightSource
 
 # %% ../../../nbs/training/checkpoint/start.ipynb #639310e8
 class StoredWeights(WeightSource):
-    """The weights that an attempt starts with. `checkpoint` is the one that it resumes or branches from."""
+    """The weights that an attempt starts with. `checkpoint` is the one that it resumes or branches from.
 
-    def __init__(self, task: Task, job: Job, checkpoint: Checkpoint | None) -> None:
+    With a `device`, workers share the reading.
+    """
+
+    def __init__(self, task: Task, job: Job, checkpoint: Checkpoint | None, device: torch.device | None = None) -> None:
         self.resumes = checkpoint is not None
         if checkpoint is None and job.init_from:
             starting_weights(job)  # Verifies it.
@@ -37,9 +41,8 @@ class StoredWeights(WeightSource):
         whole = base_files(job, record) if record and record["from_run"] else []
         if job.init_from and not checkpoint:
             whole = starting_weights(job)
-        self.base, self.saved = (
-            SafetensorsReader(one) for one in (whole, checkpoint.files("model") if checkpoint else ())
-        )
+        self.base = SafetensorsReader(whole, None if job.freezes else device)  # An export reads frozen weights alone.
+        self.saved = SafetensorsReader(checkpoint.files("model") if checkpoint else (), device)
         self.merging = record["lora"] if record and not job.lora.rank else None
         self.left_out = set(record.get("tensors", ()) if record else ())
         super().__init__(task, job, self._below, record and record | tuning_of(job))
@@ -95,7 +98,7 @@ def load_buffers(engine: Engine, weights: StoredWeights, note: Callable[[str], N
     offered = {name for name in stored.shapes if not (weights.merging and name.endswith(ADAPTER))}
     if surplus := sorted(offered - engine.shapes.keys()):
         note(f"Warning: this model has no place for {len(surplus)} of the stored tensors, such as {surplus[0]}.")
-    for name in shapes.keys() - engine.parameters.keys() - set(missing):
+    for name in sorted(shapes.keys() - engine.parameters.keys() - set(missing)):
         engine.set_full_tensor(name, stored(name, shapes[name]))
     weights.saved.close()
     weights.base.close()

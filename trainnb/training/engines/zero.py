@@ -20,9 +20,9 @@ from torch import Tensor, nn
 
 from ...common.errors import TrainnbError
 from ...config.job import Job
-from ...models.weights import fill
 from ...tasks.base import Task
-from .base import Engine, TaskModule, Weights
+from .base import DTYPES, Engine, TaskModule
+from .source import Weights
 from .zero_shards import send_to_owner, zero3_share, zero_fragment, zero_partition, zero_share
 from ..optim.build import make_optimizer, parameter_groups
 from ..optim.lamb import Lamb
@@ -64,18 +64,18 @@ class DeepSpeedEngine(Engine):
     def __init__(
         self, task: Task, job: Job, device: Device, weights: Weights, dist: DistContext, config: dict[str, Any]
     ) -> None:
-        super().__init__(task, job, device)
+        super().__init__(task, job, device, weights)
         self.dist = dist
         warnings.filterwarnings("ignore", _OLD_COLLECTIVES, FutureWarning)
         if device.kind == "cpu":  # DeepSpeed would spend a minute compiling an operator that only inference calls.
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(device.backend, auto_mpi_discovery=False)
-        halves = {"bf16": torch.bfloat16, "fp16": torch.float16} if job.zero_stage else {}
-        dtype = halves.get(job.precision, torch.float32)
+        dtype = DTYPES[job.precision] if job.zero_stage else torch.float32
         if job.zero_stage == 3:
-            deepspeed.zero.Init(module=_OneAtATime(self.parameters, weights, dtype), config_dict_or_path=config)
+            pending = _OneAtATime(self.parameters, self._first_value, dtype)
+            deepspeed.zero.Init(module=pending, config_dict_or_path=config)
         else:
-            fill(self.model, lambda name, shape: weights(name, shape).to(device.torch, dtype))
+            self._fill(dtype)
         self.model.to(device.torch)  # For the buffers: DeepSpeed moves nothing of a model that is already sharded.
         groups = parameter_groups(self.model, job, fused=device.fused_optimizer)
         own = {"model_parameters": groups} if "optimizer" in config else {"optimizer": make_optimizer(groups, job)}
@@ -118,21 +118,24 @@ class ZeroEngine(DeepSpeedEngine):
     def __init__(
         self, task: Task, job: Job, device: Device, weights: Weights, dist: DistContext, config: dict[str, Any]
     ) -> None:
-        # DeepSpeed makes its master copy from rounded weights. So in half precision they are put in afterwards.
-        first = weights if job.precision == "fp32" else lambda _, shape: torch.zeros(shape)
-        super().__init__(task, job, device, first, dist, config)
+        super().__init__(task, job, device, weights, dist, config)
         self.zero = self.engine.optimizer
         self.zero.loss_scaler.raise_error_at_min_scale = False  # The trainer judges a run that keeps overflowing.
         self._update_scale, self.zero.loss_scaler.update_scale = self.zero.loss_scaler.update_scale, lambda _: None
         if isinstance(self.optimizer, Lamb):
             trainable = [self.parameters[name] for name in self.trainable]
             self.optimizer.partition = zero_partition(self.optimizer, trainable, device.torch)
-        frozen = [name for name in self.parameters if name not in self.trainable and job.precision != "fp32"]
+        rounded = [name for name in self.parameters if name not in self.left_out and job.precision != "fp32"]
+        frozen = [name for name in rounded if not self.parameters[name].requires_grad]
         self.residual_owner = {name: index % dist.world_size for index, name in enumerate(frozen)}
         self.residual: dict[str, Tensor] = {}
-        if job.precision != "fp32":
-            for name in self.parameters:
-                self.set_full_tensor(name, weights(name, self.shapes[name]).float())
+        for name in rounded:
+            self.set_full_tensor(name, self.source(name, self.shapes[name]).float())
+
+    def _first_value(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        # DeepSpeed makes its master copy from rounded weights. So in half precision they are put in afterwards.
+        final = self.job.precision == "fp32" or name in self.left_out
+        return self.source(name, shape) if final else torch.zeros(shape)
 
     def step(self, lr: float) -> Tensor:
         self.set_learning_rate(lr)

@@ -36,7 +36,7 @@ class Example:
 
 
 def stop_ids(tokenizer: ChatTokenizer, stated: Iterable[int]) -> list[int]:
-    """The tokens that end an answer: the one that the template closes it with, and those that the model's files state."""
+    """The tokens that end an answer: the one that the template closes it with, and those in the model's files."""
     closing = tokenizer.encode(tokenizer.template.closing().strip())[:1] if tokenizer.template else []
     found = [*(one for one in closing if one in tokenizer.added), tokenizer.id("eos"), *stated]
     return list(dict.fromkeys(one for one in found if one is not None and 0 <= one < tokenizer.size))

@@ -88,7 +88,7 @@ def attention(
     if layout is None:
         return _attend(query, key, value, attention_mask, scale, softcap, dropout).contiguous(), None
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    if softcap is None and packed_attention._has_varlen(query.device, query.dtype, query.shape[-1]):
+    if softcap is None and packed_attention.has_varlen(query.device, query.dtype, query.shape[-1]):
         return _attend_varlen(query, key, value, layout, scale, sliding_window, dropout)[None], None
     queries, keys = [group.queries for group in layout.groups], [group.keys for group in layout.groups]
     parts = zip(layout.groups, _gather(query, queries), _gather(key, keys), _gather(value, keys), strict=True)

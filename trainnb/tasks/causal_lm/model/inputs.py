@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ....data.order import Indices
-from ....models.packed_attention import _groups
+from ....models.packed_attention import length_groups
 
 # %% ../../../../nbs/tasks/causal_lm/model/inputs.ipynb #d8e0dcff
 Document = tuple[NDArray[Any], NDArray[np.bool_]]
@@ -52,7 +53,10 @@ def padded_inputs(
     for row, tokens in enumerate(inputs):
         ids[row, : len(tokens)], mask[row, : len(tokens)] = tokens, 1
     read = np.concatenate([row * ids.shape[1] + found for row, found in enumerate(places)])
-    arrays = {"input_ids": ids, "attention_mask": mask, "read": read[: len(labels)]}
+    read = read[: len(labels)]
+    if shape:  # Labels of -100 count for nothing.
+        read, labels = np.pad(read, (0, ids.size - len(read))), F.pad(labels, (0, ids.size - len(read)), value=-100)
+    arrays = {"input_ids": ids, "attention_mask": mask, "read": read}
     return {name: torch.from_numpy(array) for name, array in arrays.items()} | {"labels": labels}
 
 # %% ../../../../nbs/tasks/causal_lm/model/inputs.ipynb #cb33d101
@@ -118,7 +122,7 @@ def _layout(keys: list[Indices], shared: Indices, read: Tensor, *, one_group: bo
     queries = [places[skipped:] for places, skipped in zip(keys, shared, strict=True)]
     lengths = np.array([len(places) for places in keys])
     groups, slots, start = [], np.empty(int((lengths - shared).sum()), dtype=np.int64), 0
-    for members in [np.arange(len(keys))] if one_group else _groups(lengths):
+    for members in [np.arange(len(keys))] if one_group else length_groups(lengths):
         offsets = torch.from_numpy(shared[members]) if shared[members].any() else None
         groups.append(Group(_rows([queries[i] for i in members]), _rows([keys[i] for i in members]), offsets))
         for index in members:

@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ....common.errors import Finding, TrainnbError
-from ....data.corpus_files import NOT_CORPUS, TEXT_SUFFIXES, list_files, some_names, splits_by_name
+from ....data.corpus_files import NOT_CORPUS, TEXT_SUFFIXES, some_names, splits_by_name
 from ....data.reading import Reading
 from ....data.tables.folders import choose_files, is_table
 from ....data.tables.reader import TABLE_SUFFIXES
