@@ -6,8 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from helpers import assert_same_training, losses
+from causal_fixtures import causal_job, make_tiny_lm, write_chats
+from helpers import assert_same_training, last_weights, losses, weights
 from pretrain_fixtures import SIZES, pretrain_job, write_shards
+from safetensors.numpy import load_file
 from test_asr_runs import SIZES as SPEECH_SIZES
 from test_custom_task import job as custom_job
 from whisper_fixtures import make_checkpoint, make_corpus, tones
@@ -38,6 +40,7 @@ def job(request, tiny_job, tmp_path_factory):
     text = {"architecture": {**SIZES, "vocab_size": 304}, "task.max_length": 16}
     makers = {
         "asr": lambda: trainnb.preset("ebranchformer-tiny", overrides=speech, architecture=SPEECH_SIZES),
+        "causal_lm": lambda: causal_job(make_tiny_lm(folder / "model"), write_chats(folder / "data")),
         "classify": lambda: tiny_job(None),
         "custom": lambda: custom_job(None),
         "pretrain": lambda: trainnb.preset("bert-tiny", overrides=text),
@@ -76,3 +79,29 @@ def test_three_workers_agree_with_one(job, tmp_path):
     three = trainnb.train(trainnb.change(job, run_dir=tmp_path / "three", processes=3, micro_batch_size=1))
     assert (len(losses(one)), one.summary["world_size"], three.summary["world_size"]) == (3, 1, 3)
     assert_same_training(three, one)
+
+
+FROZEN = {"asr": "encoder", "causal_lm": "embed_tokens", "custom": "0", "whisper": "fc2"}
+
+
+@pytest.mark.system(reason="three runs of each task")
+def test_it_freezes_by_name_and_adapts_an_earlier_run(job, tmp_path):
+    pattern, lora = FROZEN.get(job.task.kind, "embeddings"), {"lora.rank": 3, "learning_rate": 1e-2}
+    if job.task.kind in ("asr", "pretrain"):
+        with pytest.raises(trainnb.TrainnbError, match=f"this {job.task.kind} job starts from random"):
+            trainnb.check(trainnb.change(job, lora)).require()
+    first = trainnb.train(trainnb.change(job, run_dir=tmp_path / "first", freeze=[pattern]))
+    moments = load_file(first.checkpoints[0] / "optimizer-exp_avg.safetensors")
+    assert moments and [name for name in moments if pattern in name.split(".")] == []
+    run = trainnb.train(trainnb.change(job, lora, run_dir=tmp_path / "lora", init_from=first.path))
+    before, after = weights(first), weights(run)
+    layers = {name.removesuffix(".lora_A.weight") for name in last_weights(run) if ".lora_A." in name}
+    changed = {
+        name.removesuffix(".weight")
+        for name in after
+        if name.endswith("weight") and (before[name] != after[name]).any()
+    }
+    assert len(losses(run)) == 3 and changed - {"classifier"} == layers != set()
+    merged = trainnb.train(trainnb.change(job, run_dir=tmp_path / "merged", init_from=run.path, max_steps=0))
+    scores = [{name: one.summary["eval"].get(name) for name in ("loss", "wer")} for one in (merged, run)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4)

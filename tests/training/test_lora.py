@@ -13,16 +13,12 @@ from helpers import (
     assert_same_training,
     kill_at_step,
     last_weights,
-    losses,
     make_tiny_bert,
     read_lines,
     slow,
     weights,
 )
-from pretrain_fixtures import SIZES
 from safetensors.numpy import load_file, save_file
-from test_asr_runs import SIZES as SPEECH_SIZES
-from test_custom_task import job as custom_job
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, WhisperForConditionalGeneration
 from whisper_fixtures import make_checkpoint, make_corpus, tones
 
@@ -225,30 +221,12 @@ def test_freeze_leaves_just_those_weights(layout, tiny_job, tiny_bert, tmp_path)
     assert not (run.path / "adapter").exists()
 
 
-def other_job(kind, folder):
-    """Three updates of five rows, and a pattern for `freeze`."""
-    sizes = dict(max_steps=3, global_batch_size=5, max_train_examples=20, max_eval_examples=4, eval_every=0)
-    if kind == "whisper":
-        model = make_checkpoint(folder / "model", encoder_layers=1, decoder_layers=1, init_std=0.1)
-        data = make_corpus(folder / "data", tones())
-        job, pattern = (
-            trainnb.preset("whisper-tiny", overrides={"task.language": "english"}, model=model, data=data),
-            "fc2",
-        )
-    elif kind == "asr":
-        speech = {"task.vocab_size": 24, "task.decoding.max_length": 6}
-        job, pattern = trainnb.preset("ebranchformer-tiny", overrides=speech, architecture=SPEECH_SIZES), "encoder"
-    elif kind == "pretrain":
-        text = {"architecture": {**SIZES, "vocab_size": 304}, "task.max_length": 16}
-        job, pattern = trainnb.preset("bert-tiny", overrides=text), "embeddings"
-    else:
-        job, pattern = custom_job(None), "0"
-    return trainnb.change(job, processes=1, device="cpu", dropout=0, learning_rate=1e-2, **sizes), pattern
-
-
 @THOROUGH
 def test_whisper_agrees_under_zero_3_and_its_adapter_is_the_merged_model(tmp_path):
-    job = trainnb.change(other_job("whisper", tmp_path)[0], LORA)
+    model = make_checkpoint(tmp_path / "model", encoder_layers=1, decoder_layers=1, init_std=0.1)
+    sizes = dict(max_steps=3, global_batch_size=5, max_eval_examples=4, eval_every=0, dropout=0, learning_rate=1e-2)
+    files = dict(model=model, data=make_corpus(tmp_path / "data", tones()), processes=1, device="cpu")
+    job = trainnb.preset("whisper-tiny", overrides=LORA | {"task.language": "english"}, **files, **sizes)
     run = trainnb.train(trainnb.change(job, run_dir=tmp_path / "stock", fast_path=False))
     layout = dict(processes=2, zero_stage=3, activation_checkpointing=True)
     assert_same_training(trainnb.train(trainnb.change(job, run_dir=tmp_path / "sharded", **layout)), run)
@@ -258,24 +236,3 @@ def test_whisper_agrees_under_zero_3_and_its_adapter_is_the_merged_model(tmp_pat
     inputs = dict(input_features=features, decoder_input_ids=torch.tensor([[1, 2, 3]]))
     assert not torch.allclose(base(**inputs).logits, merged(**inputs).logits, atol=1e-3)
     torch.testing.assert_close(adapted(base, run)(**inputs).logits, merged(**inputs).logits, atol=1e-4, rtol=0)
-
-
-@THOROUGH
-@pytest.mark.parametrize("kind", ["asr", "pretrain", "custom"])
-def test_other_tasks_freeze_and_adapt_an_earlier_run(kind, tmp_path):
-    job, pattern = other_job(kind, tmp_path)
-    if kind != "custom":
-        with pytest.raises(trainnb.TrainnbError, match=f"this {kind} job starts from random"):
-            trainnb.check(trainnb.change(job, LORA)).require()
-    first = trainnb.train(trainnb.change(job, run_dir=tmp_path / "first", freeze=[pattern]))
-    moments = load_file(first.checkpoints[0] / "optimizer-exp_avg.safetensors")
-    assert moments and [name for name in moments if pattern in name.split(".")] == []
-    run = trainnb.train(trainnb.change(job, LORA, run_dir=tmp_path / "lora", init_from=first.path))
-    before, after = weights(first), weights(run)
-    layers = {name.removesuffix(".lora_A.weight") for name in last_weights(run) if ".lora_A." in name}
-    changed = {
-        name.rpartition(".")[0] for name in after if name.endswith("weight") and (before[name] != after[name]).any()
-    }
-    assert len(losses(run)) == 3 and changed == layers != set()
-    scored = trainnb.train(trainnb.change(job, run_dir=tmp_path / "merged", init_from=run.path, max_steps=0))
-    assert scored.summary["eval"]["loss"] == pytest.approx(run.summary["eval"]["loss"], abs=1e-4)

@@ -92,7 +92,7 @@ def _forward(layer: Any, inputs: Tensor) -> Tensor:
 def _inject(model: nn.Module, job: Job, targets: list[str]) -> None:
     import peft
 
-    sizes = {"r": job.lora.rank, "lora_alpha": job.lora.effective_alpha, "lora_dropout": job.lora.dropout}
+    sizes: Any = {"r": job.lora.rank, "lora_alpha": job.lora.effective_alpha, "lora_dropout": job.lora.dropout}
     for name in targets:
         # Each in a holder of its own, or peft would choose the layers and freeze the rest by its own rules.
         holder: Any = nn.ModuleDict({"layer": (layer := model.get_submodule(name))})

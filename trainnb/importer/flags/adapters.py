@@ -26,6 +26,7 @@ ADAPTER_FLAGS = {
     "lora_alpha": to("_lora.alpha"),
     "lora_dropout": to("_lora.dropout"),
     **each("lora_target_modules lora_target lora_targets target_modules", to("_lora.targets", _targets, many=True)),
+    **each("modules_to_save lora_modules_to_save additional_target", to("_lora.modules_to_save", words, many=True)),
     **each("freeze_modules freeze_parameters", to("_freeze.named", words, many=True)),
     **differs("load_in_4bit load_in_8bit use_4bit use_8bit q_lora qlora use_qlora", "model", _QUANTISED),
     **differs("quantization_bit load_in_kbits bits", "model", _QUANTISED, unless="16|32"),
@@ -41,9 +42,9 @@ ADAPTER_FLAGS = {
     **differs("loraplus_lr_ratio", "lora", "LoRA+ has two learning rates. The job has one.", unless=r"1(\.0)?"),
     **differs("pissa_init", "lora", "PiSSA starts the adapters from the weights. The job's start at zero."),
     **differs(
-        "modules_to_save lora_modules_to_save additional_target lora_target_parameters lora_bias",
+        "lora_target_parameters lora_bias",
         "lora.targets",
-        "the script also trains these weights. Under the job's LoRA they stay frozen, except for a new head.",
+        "the script also trains these weights. Under the job's LoRA they stay frozen.",
     ),
     **differs(
         "adapter_name_or_path peft_path lora_weight_path",
@@ -81,7 +82,7 @@ def settle_adapters(script: Script) -> None:
         return
     missing = [part for part in _PARTS if not script.known(f"_lora.{part}")]
     script.derive("lora.rank", script.value("_lora.rank") or 8)
-    for part in _PARTS:
+    for part in (*_PARTS, "modules_to_save"):
         if part != "rank" and (value := script.value(f"_lora.{part}")):
             script.derive(f"lora.{part}", value)
     if missing:

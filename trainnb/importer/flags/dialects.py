@@ -368,7 +368,7 @@ DIALECTS = [
 PLAIN = Dialect("plain", "", {}, {}, recognised=False)
 
 # %% ../../../nbs/importer/flags/dialects.ipynb #05e388a0
-def _extension(name: str, flags: Mapping[str, Meaning], defaults: Mapping[str, Any]) -> Dialect:
+def _extension(name: str, flags: dict[str, Meaning], defaults: dict[str, Any]) -> Dialect:
     return Dialect(name, "", _TRAINER | flags, _TRAINER_DEFAULTS | defaults, must_agree=True, settings_file=True)
 
 

@@ -10,8 +10,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sacrebleu.metrics.chrf import CHRF
-
 # %% ../../../nbs/tasks/causal_lm/scores.ipynb #0043783d
 _LARGEST_EXPONENT = 700
 """Beyond it a float overflows."""
@@ -26,5 +24,7 @@ def likelihood_scores(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 # %% ../../../nbs/tasks/causal_lm/scores.ipynb #176722a3
 def answer_scores(answers: Sequence[str], references: Sequence[str]) -> dict[str, float]:
     """The share of `answers` that are their reference, and their chrF."""
+    from sacrebleu.metrics.chrf import CHRF
+
     hits = sum(answer.strip() == reference.strip() for answer, reference in zip(answers, references, strict=True))
     return {"exact_match": hits / len(answers), "chrf": CHRF().corpus_score(answers, [references]).score}

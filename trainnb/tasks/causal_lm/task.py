@@ -24,7 +24,6 @@ from ...models.weights import InitialWeights
 from ...rundir.files import read_json, to_json, write_json
 from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task
 from .data.split import Rows
-from .inference import PROMPTING
 from trainnb.tasks.causal_lm.model.forward import (
     has_fast_path,
     is_random,
@@ -37,7 +36,7 @@ from .model.generation import generate
 from .model.inputs import MIN_SHARED, Document, count_targets, packed_inputs, padded_inputs
 from .prepare import prepare
 from .scores import answer_scores, likelihood_scores
-from .settings import Settings
+from .settings import PROMPTING, Settings
 
 # %% ../../../nbs/tasks/causal_lm/task.ipynb #473deb0f
 def spread(count: int, total: int) -> frozenset[int]:

@@ -70,7 +70,7 @@ def train_tokenizer(texts: Iterable[str], size: int, folder: Path) -> None:
     """Fill `folder` with a byte-level BPE of at most `size` tokens. The same texts always give the same one."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    options = {"special_tokens": [END_OF_TEXT], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    options: Any = {"special_tokens": [END_OF_TEXT], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
     backend.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=size, show_progress=False, **options))
     named = dict.fromkeys(("bos_token", "eos_token", "pad_token"), END_OF_TEXT)
     _write_facts(folder, backend, named, None)

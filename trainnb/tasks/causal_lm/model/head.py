@@ -42,7 +42,7 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, rule: Logits) -> Tensor:
         for_hidden, for_weight, for_bias = (
-            torch.zeros_like(tensor, dtype=torch.float32) if needed else None
+            torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         )
         total = torch.zeros((), device=hidden.device)
