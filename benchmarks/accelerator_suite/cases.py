@@ -41,6 +41,7 @@ class TaskCase:
 CASES: dict[str, Case] = {
     "classify": TaskCase("classify"),
     "pretrain": TaskCase("pretrain"),
+    "causal_lm": TaskCase("causal_lm"),
     "asr": TaskCase("asr"),
     "whisper": TaskCase("whisper"),  # The longest is last, where it gets the time that the others left.
 }

@@ -79,7 +79,7 @@ def test_preference_training_gives_no_job(read, command):
 
 def test_megatron_gpt(read):
     sizes = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 32 --max-position-embeddings 32"
-    base = f"torchrun --nproc_per_node 2 pretrain_gpt.py {sizes} --micro-batch-size 2 --global-batch-size 8 --train-iters 9"
+    base = f"python pretrain_gpt.py {sizes} --micro-batch-size 2 --global-batch-size 8 --train-iters 9"
     imported = read(f"{base} --data-path 0.7 web_text_document 0.3 books_text_document")
     job = imported.job
     assert [job.architecture[key] for key in ("model_type", "n_layer", "n_embd")] == ["gpt2", 2, 64]

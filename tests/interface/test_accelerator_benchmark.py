@@ -98,11 +98,11 @@ def test_a_failed_case_fails_the_command(tmp_path):
     assert "asr failed at process" in ended.stdout
 
 
-@pytest.mark.system(reason="four tasks, each killed, resumed, compiled and timed beside the Trainer, take minutes")
+@pytest.mark.system(reason="five tasks, each killed, resumed, compiled and timed beside the Trainer, take minutes")
 def test_every_task_is_proved_and_measured(tmp_path):
     ended, results = command(tmp_path, "--minutes", "20")
     assert ended.returncode == 0, ended.stdout + ended.stderr
-    assert list(results) == ["classify", "pretrain", "asr", "whisper"]
+    assert list(results) == ["classify", "pretrain", "causal_lm", "asr", "whisper"]
     for result in results.values():
         gradients, ours, trainer, compiled = result["stages"].values()
         assert gradients["fp32"]["gradient"] < 1e-4 < gradients["bf16"]["gradient"]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from causal_fixtures import causal_job, make_tiny_lm, write_chats
 from helpers import assert_same_training
 from pretrain_fixtures import SIZES
 from transformers import AutoConfig, AutoModelForSequenceClassification
@@ -107,6 +108,19 @@ def test_ragged_clips_need_no_new_graphs(name, tmp_path):
         batch = clips.batch(rng.choice(len(clips), rng.integers(2, 6), replace=False), BatchSeed(0, 0, step))
         sum(task.loss(model, batch.inputs).values()).backward()
     assert 1 <= len(encoder) <= 1 + 3 and 1 <= len(decoder) <= 1 + 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "rank"), [("llama", 4), ("mistral", None)])
+def test_ragged_chats_need_no_new_graphs(kind, rank, tmp_path):
+    job = causal_job(make_tiny_lm(tmp_path / "model", kind), write_chats(tmp_path / "data"), {"lora.rank": rank})
+    task = task_module("causal_lm", "task").make_task(trainnb.change(job, compile=True), tmp_path)
+    model, rng = TorchEngine(task, job, select_device("cpu", 0), task.initial_weight).model, np.random.default_rng(0)
+    graphs = count_graphs(model)
+    for step in range(50):
+        batch = task.splits["train"].batch(rng.choice(45, rng.integers(2, 10), replace=False), BatchSeed(0, 0, step))
+        task.loss(model, batch.inputs)["loss"].backward()
+    assert 2 <= len(graphs) <= 1 + 3
 
 
 @pytest.mark.slow

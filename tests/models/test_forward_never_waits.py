@@ -8,6 +8,7 @@ import fake_cuda
 import numpy as np
 import pytest
 import torch
+from causal_fixtures import causal_job, make_tiny_lm, write_chats
 from fake_cuda import DEVICE
 from pretrain_fixtures import SIZES, pretrain_job, write_shards
 from whisper_fixtures import make_checkpoint, make_corpus, tones
@@ -22,6 +23,8 @@ pytestmark = pytest.mark.slow
 
 FAMILIES = ["bert", "roberta", "xlm-roberta", "camembert", "megatron-bert"]
 PACKED = [*FAMILIES, "pretrain", "pretrain-sums", "whisper-shortened"]
+CAUSAL = ["llama", "qwen3", "mistral", "gpt2"]
+PACKED += CAUSAL
 MODELS = [*PACKED, "whisper-full", "ebranchformer"]
 # Of torch's own operators only CTC has to wait: its kernel copies the lengths to the device, and blocks.
 UNAVOIDABLE = {"ebranchformer": ["ctc_loss"]}
@@ -56,6 +59,8 @@ def jobs(tiny_job, tiny_bert, tmp_path_factory):
     jobs["whisper-shortened"] = trainnb.change(whisper, {"task.shorten_encoder": True})
     speech = {"encoder_layers": 2, "decoder_layers": 2, "hidden_size": 16, "num_attention_heads": 2}
     jobs["ebranchformer"] = trainnb.preset("ebranchformer-tiny", overrides={"task.vocab_size": 24}, architecture=speech)
+    for kind in CAUSAL:
+        jobs[kind] = causal_job(make_tiny_lm(folder / kind, kind), write_chats(folder / "chats"))
     return {name: trainnb.change(job, processes=1, device="cpu", dropout=0.1) for name, job in jobs.items()}
 
 
@@ -84,15 +89,15 @@ def test_with_padded_attention(on_fake_cuda, jobs, tmp_path, name, autocast):
     assert waits == UNAVOIDABLE.get(name, [])
 
 
-@pytest.mark.parametrize(("name", "dropout"), [("bert", 0), *((name, 0.1) for name in PACKED)])
+@pytest.mark.parametrize(("name", "dropout"), [("bert", 0), ("mistral", 0), *((name, 0.1) for name in PACKED)])
 def test_with_variable_length_attention(on_fake_cuda, jobs, tmp_path, name, dropout):
     job = trainnb.change(jobs[name], dropout=dropout)
     waits, operators = on_fake_cuda(watch_loss, job, tmp_path, torch.bfloat16, True)
     assert waits == []
-    assert ("aten._flash_attention_forward" if dropout else "torch_attn._varlen_attn") in operators
+    assert ("aten._flash_attention_forward" if dropout or name in CAUSAL else "torch_attn._varlen_attn") in operators
 
 
-@pytest.mark.parametrize("name", ["bert", "pretrain-sums", "whisper-shortened", "ebranchformer"])
+@pytest.mark.parametrize("name", ["bert", "pretrain-sums", "whisper-shortened", "ebranchformer", "llama"])
 def test_with_activation_checkpointing(on_fake_cuda, jobs, tmp_path, name):
     waits, _ = on_fake_cuda(watch_loss, trainnb.change(jobs[name], activation_checkpointing=True), tmp_path)
     assert waits == UNAVOIDABLE.get(name, [])

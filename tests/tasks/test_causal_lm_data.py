@@ -1,4 +1,4 @@
-"""Chats and texts on their way to tokens: forms, targets, mixtures, and what `check` finds. transformers is the judge."""
+"""Chats and texts on their way to tokens: forms, targets, mixtures, and what `check` finds."""
 
 import csv
 import json

@@ -102,6 +102,7 @@ def test_it_freezes_by_name_and_adapts_an_earlier_run(job, tmp_path):
         if name.endswith("weight") and (before[name] != after[name]).any()
     }
     assert len(losses(run)) == 3 and changed - {"classifier"} == layers != set()
-    merged = trainnb.train(trainnb.change(job, run_dir=tmp_path / "merged", init_from=run.path, max_steps=0))
+    unmoved = dict(init_from=run.path, max_steps=1, learning_rate=1e-12)  # With no update, nothing is carved out.
+    merged = trainnb.train(trainnb.change(job, run_dir=tmp_path / "merged", **unmoved))
     scores = [{name: one.summary["eval"].get(name) for name in ("loss", "wer")} for one in (merged, run)]
     assert scores[0] == pytest.approx(scores[1], abs=1e-4)

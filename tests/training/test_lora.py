@@ -25,6 +25,7 @@ from whisper_fixtures import make_checkpoint, make_corpus, tones
 import trainnb
 
 LORA = {"lora.rank": 3, "lora.alpha": 12}
+LAST = {"checkpoints.monitor": None, "checkpoints.patience": None}
 THOROUGH = pytest.mark.system(reason="more of LoRA's layouts and tasks")
 
 
@@ -35,7 +36,7 @@ def job(tiny_job):
 
 @pytest.fixture(scope="module")
 def reference(job, tmp_path_factory):
-    return trainnb.train(job(tmp_path_factory.mktemp("lora") / "run"))
+    return trainnb.train(job(tmp_path_factory.mktemp("lora") / "run", LAST))
 
 
 def adapted(base, run):
@@ -58,7 +59,7 @@ def classifier(folder):
 
 
 def events(run):
-    return (run.path / "logs/events.log").read_text()
+    return "".join(file.read_text() for file in run.path.glob("logs/events.log"))
 
 
 def test_the_adapter_and_the_merged_model_give_the_runs_loss(reference, tiny_bert):
@@ -91,7 +92,7 @@ def test_a_checkpoint_has_only_what_is_trained_and_was_foreseen(reference, tiny_
     ],
 )
 def test_layouts_agree(layout, job, reference, tmp_path):
-    run = trainnb.train(job(tmp_path / "run", **layout))
+    run = trainnb.train(job(tmp_path / "run", LAST, **layout))
     assert_same_training(run, reference)
     ours, theirs = (load_file(one.path / "adapter/adapter_model.safetensors") for one in (run, reference))
     assert ours.keys() == theirs.keys() and max(abs(ours[name] - theirs[name]).max() for name in ours) < 1e-4
@@ -99,10 +100,7 @@ def test_layouts_agree(layout, job, reference, tmp_path):
 
 @pytest.mark.parametrize("stage", [slow("off"), *(pytest.param(stage, marks=THOROUGH) for stage in (1, 3))])
 def test_bf16_resumes_and_exports_the_base_unrounded(stage, job, reference, tiny_bert, tmp_path):
-    settings = dict(
-        precision="bf16", zero_stage=stage, processes=1 + (stage == 3), overrides={"schedule.decay": "none"}
-    )
-    settings["overrides"] |= {"schedule.warmup_steps": 0}
+    settings = dict(precision="bf16", zero_stage=stage, processes=1 + (stage == 3), overrides=LAST)
     whole = trainnb.train(job(tmp_path / "whole", checkpoint_every=6, **settings))
     assert_identical_weights(trainnb.train(job(tmp_path / "rest", branch_from=whole.checkpoints[1], **settings)), whole)
     name = "embeddings.word_embeddings.weight"
@@ -137,13 +135,13 @@ def test_a_killed_run_resumes_exactly(job, tmp_path):
 def test_a_damaged_export_is_written_again(file, harm, job, reference, tmp_path):
     copy = shutil.copytree(reference.path, tmp_path / "run")
     harm(copy / file, random.Random(0))
-    assert f"had finished, but {file}" in events(trainnb.train(job(copy)))
+    assert f"had finished, but {file}" in events(trainnb.train(job(copy, LAST)))
     assert (copy / file).read_bytes() == (reference.path / file).read_bytes()
 
 
 @THOROUGH
 def test_the_adapter_stands_in_for_a_deleted_best_checkpoint(job, tmp_path):
-    best = job(tmp_path / "run", {"checkpoints.monitor": "loss"}, eval_every=2, learning_rate=0.3)
+    best = job(tmp_path / "run", {"checkpoints.monitor": "accuracy"})
     run = trainnb.train(best)
     summary = run.summary
     assert summary["model_step"] < 10
