@@ -62,10 +62,11 @@ def kill_and_resume(job: trainnb.Job) -> Figures:
     whole = [line["step"] for line in lines] == list(range(1, check.total_steps + 1))
     resumed = timing["updates"] <= check.total_steps - saved  # A run that began again would repeat its losses too.
     timed = lines[max(check.total_steps // EPOCHS, saved + REPEATED) :]
+    memory = check.memory  # A task may have no forecast.
     if job.device == "cpu":
-        peak, forecast = timing["peak_host_bytes"], check.memory.host_bytes
+        peak, forecast = timing["peak_host_bytes"], memory and memory.host_bytes
     else:  # Both are of tensors alone, without CUDA's context.
-        peak, forecast = timing["peak_device_bytes"], check.memory.need.device.total
+        peak, forecast = timing["peak_device_bytes"], memory and memory.need.device.total
     return {
         "passed": whole and resumed and change <= LIMITS[job.device],
         "killed_at": max(lost),
@@ -74,7 +75,7 @@ def kill_and_resume(job: trainnb.Job) -> Figures:
         "every_update_logged_once": whole,
         "repeated_loss_change": change,
         "limit": LIMITS[job.device],
-        "parameters": check.memory.need.parameters,
+        "parameters": memory and memory.need.parameters,
         "batch": job.global_batch_size,
         "micro_batch": check.plan.micro_batch_size,
         "timed_updates": len(timed),
@@ -82,6 +83,6 @@ def kill_and_resume(job: trainnb.Job) -> Figures:
         "utilisation": timing["utilisation"],
         "peak_bytes": peak,
         "forecast_bytes": forecast,
-        "forecast_error": forecast / peak - 1,
+        "forecast_error": forecast and forecast / peak - 1,
         "timing": timing,
     }

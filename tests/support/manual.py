@@ -18,6 +18,7 @@ import numpy as np
 import soundfile
 import torch
 import transformers
+from causal_fixtures import make_chats, make_tiny_lm, write_rows
 from helpers import REPOSITORY, make_tiny_bert, read_lines, write_headlines
 from papermill.cli import papermill
 from papermill.engines import Engine, papermill_engines
@@ -41,6 +42,7 @@ def write_models(folder):
     for name in ("google-bert/bert-base-chinese", "google-bert/bert-base-uncased"):
         make_tiny_bert(folder / name)
     make_checkpoint(folder / "openai/whisper-tiny")
+    make_tiny_lm(folder / "HuggingFaceTB/SmolLM2-135M-Instruct", max_position_embeddings=1024)
     large = trainnb.preset("tnews-3.9b")
     shutil.copytree(folder / "google-bert/bert-base-chinese", folder / large.model)
     (folder / large.model / "config.json").write_text(json.dumps(dict(large.architecture)))
@@ -51,7 +53,11 @@ def write_data(path, context):
     """Data for the task that `context` speaks of."""
     folder = path.parent if path.suffix else path
     folder.mkdir(parents=True, exist_ok=True)
-    if re.search("whisper|ebranchformer|speech", context):
+    if "chats" in path.name:
+        write_rows(path, [{"messages": chat} for chat in make_chats(20)])
+    elif path.name == "books.txt":
+        shutil.copy(PACKAGE / "samples/village/trades.txt", path)
+    elif re.search("whisper|ebranchformer|speech", context):
         manifest = make_corpus(folder, tones()) / "manifest.csv"
         manifest.rename(path if path.suffix else manifest)
     elif re.search(r"bert[_-](pretrain|tiny|large|1)", context) and re.search("hdf5|shards", str(path)):
@@ -144,7 +150,7 @@ class Reader:
     def with_stand_ins(self, text):
         """`text`, once the files that it names exist."""
         text = re.sub(r"""(?<=[ "'])/(?=\w+/)""", "", text)  # Nothing is made outside the working directory.
-        for found in re.finditer(r"""(?:-[pr] data |\bdata=["']|\.data": ")([\w./-]+)""", text):
+        for found in re.finditer(r"""(?:-[pr] data |\bdata=["']|[."]data": ")([\w./-]+)""", text):
             if not Path(found[1]).exists():
                 write_data(Path(found[1]), text if re.search(r"ipynb|preset|trainnb \w", text) else self.page)
         for ending, write in FILES.items():
