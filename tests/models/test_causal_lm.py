@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from trainnb.models.huggingface import checkpoint_activations
+from trainnb.tasks.causal_lm.families import FAMILIES
 from trainnb.tasks.causal_lm.model import head
 from trainnb.tasks.causal_lm.model.forward import (
-    FAMILIES,
     has_fast_path,
     is_random,
     losses,

@@ -33,7 +33,7 @@ def check_arithmetic(job: Job, plan: Plan) -> Iterator[Finding | None]:
             if plan.phases:
                 yield Finding("error", "max_steps", "max_steps=0 only scores, so it cannot be one of several phases.")
             continue
-        yield batch_covers_workers(phase.global_batch_size, plan.nodes, plan.processes)
+        yield batch_covers_workers(phase.global_batch_size, plan.nodes, plan.processes, job.parallel.replica)
         if its.total_steps is None:
             continue
         if phase.checkpoints.every_minutes is None:

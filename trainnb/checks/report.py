@@ -21,6 +21,7 @@ from trainnb.checks.job import (
     check_selection,
     check_unused,
 )
+from .parallel import check_parallel
 from .resources.disk import Storage, check_disk, storage_of
 from .resources.fit import Forecast, check_memory, forecast, resolve_auto
 from .site import check_site
@@ -109,6 +110,8 @@ def describe(check: Check) -> list[tuple[str, str]]:
         ("data", job.data or ", ".join(job.task.own_data()) or ("the embedded sample" if job.sample else "not set")),
     ]
     facts.append(("workers", f"{plan.workers} ({plan.nodes} x {plan.processes}), {engine}, {plan.precision}"))
+    if job.parallel.used:
+        facts.append(("mesh", str(plan.parallel)))
     for number, phase in enumerate(plan.each_phase, 1):
         if plan.phases:
             facts.append(("phase", str(number)))
@@ -169,6 +172,7 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
             found.add(
                 [Finding("warning", "data", "data is not set. Give the folder or file to train on: -p data PATH")]
             )
+    found.add(check_parallel(job, layout, config))
     memory = None
     with found.catching("cluster"):
         sized = resolve_auto(sized, layout, config, data, at_most=auto_limit)

@@ -19,6 +19,7 @@ from trainnb.config.sections import (
     Lora,
     LossScale,
     Optimizer,
+    Parallel,
     Pattern,
     Schedule,
     Splits,
@@ -120,6 +121,7 @@ class Job(Section):
 
     splits: Splits = Splits()
     lora: Lora = Lora()
+    parallel: Parallel = Parallel()
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
     loss_scale: LossScale = LossScale()

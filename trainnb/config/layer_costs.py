@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TOKENS_A_SECOND', 'LayerCost', 'count_parameters', 'linear_size', 'feed_forward_size', 'attention_size',
-           'has_dropout', 'bert_costs']
+           'has_dropout', 'bert_splits', 'bert_costs']
 
 # %% ../../nbs/config/layer_costs.ipynb #ed6d1dcf
 from collections.abc import Iterable, Mapping
@@ -65,6 +65,13 @@ _BUILT_LIKE_BERT = (
     *("bert-residual-sum", "big_bird", "data2vec-text", "deberta-v2", "electra", "ernie", "mpnet"),
     *("roberta-prelayernorm", "xlm-roberta-xl"),
 )
+
+
+def bert_splits(config: Mapping[str, Any]) -> dict[str, dict[str, int]]:
+    """What a tensor group's size must divide, for the encoders that have the fast path."""
+    counts = {"heads": config.get("num_attention_heads", 12), "inner columns": config.get("intermediate_size", 3072)}
+    absolute = config.get("position_embedding_type") in (None, "absolute") and not config.get("is_decoder")
+    return {"tensor": counts} if absolute and config.get("model_type", "bert") in _BERTS else {}
 
 
 def bert_costs(

@@ -9,10 +9,11 @@ __all__ = ['batch_covers_workers', 'checkpoint_within_run', 'loaders_within_core
 from ..common.errors import Finding
 
 # %% ../../nbs/config/rules.ipynb #e646837c
-def batch_covers_workers(global_batch_size: int, nodes: int, processes: int) -> Finding | None:
-    """Every worker needs an example, and should get as many as the others."""
-    workers = nodes * processes
-    layout = f"the {workers} workers (nodes={nodes} x processes={processes})"
+def batch_covers_workers(global_batch_size: int, nodes: int, processes: int, replica: int = 1) -> Finding | None:
+    """Every `replica`, of so many workers, needs an example, and should get as many as the others."""
+    workers = max(1, nodes * processes // replica)
+    what = "workers" if replica == 1 else f"replicas of {replica} workers"
+    layout = f"the {workers} {what} (nodes={nodes} x processes={processes})"
     if global_batch_size < workers:
         message = f"global_batch_size={global_batch_size} is less than {layout}. Raise it, or use fewer workers."
         return Finding("error", "global_batch_size", message)

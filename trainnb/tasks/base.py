@@ -19,6 +19,8 @@ from torch import Tensor, nn
 
 from ..data.order import Indices, derive_seed, shuffled
 from ..models.blocks import repeated_layers
+from ..models.parallel.collectives import Group
+from ..models.parallel.tensor import Style
 
 # %% ../../nbs/tasks/base.ipynb #c7cbfa05
 @dataclass(frozen=True)
@@ -101,6 +103,18 @@ class Task(ABC):
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         """The parts of `model` that `compile` compiles one by one. The forward pass has to call each as a module."""
         return repeated_layers(model) or [model]
+
+    def tensor_plan(self, model: nn.Module) -> Mapping[str, Style]:
+        """For `parallel.tensor`: how to split the modules whose names match each pattern."""
+        raise NotImplementedError
+
+    def pipeline_order(self, model: nn.Module) -> list[nn.Module]:
+        """For `parallel.pipeline`: the blocks, token embeddings and head, in the order in which they are called."""
+        raise NotImplementedError
+
+    def context_share(self, inputs: dict[str, Any], group: Group) -> dict[str, Any]:
+        """For `parallel.context`: this worker's part of a training batch, on the host."""
+        raise NotImplementedError
 
     @abstractmethod
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:

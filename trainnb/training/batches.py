@@ -66,7 +66,11 @@ class StepDataset(Dataset[list[MicroBatch]]):
         positions = np.arange(start, min(start + job.global_batch_size, len(examples)))
         rows = examples.order(positions, seed=job.seed, epoch=epoch)
         parts = micro_batches(
-            rows, examples.lengths(rows), rank=self.dist.rank, workers=self.dist.world_size, limit=plan.micro_batch_size
+            rows,
+            examples.lengths(rows),
+            rank=self.dist.data_rank,
+            workers=self.dist.data_size,
+            limit=plan.micro_batch_size,
         )
         return [make_micro_batch(examples, part, BatchSeed(job.seed, epoch, step), rows[:1]) for part in parts]
 
@@ -117,7 +121,7 @@ def shares(phase: Phase, steps: range, dist: DistContext, device: Device) -> Ite
     def take() -> Share:
         try:
             items = next(made)
-            real = [item for item in items if len(item.rows)]
+            real = [item for item in items if len(item.rows) and dist.leads_replica]
             samples, tokens = sum(len(item.rows) for item in real), sum(item.batch.tokens for item in real)
             targets = [sum(item.batch.targets[term] for item in real) for term in terms]
             return Share(items, Counts(samples, tokens, targets))

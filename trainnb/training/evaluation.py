@@ -46,10 +46,11 @@ def evaluate(phase: Phase, split: str, engine: Engine, dist: DistContext, betwee
     """Predict every row of `split`, and score it if it has labels. Workers call `between` before each micro-batch."""
     task, examples = phase.task, phase.task.splits[split]
     rows = np.arange(len(examples))
-    parts = micro_batches(
-        rows, examples.lengths(rows), rank=dist.rank, workers=dist.world_size, limit=phase.job.eval_batch_size
-    )
-    any_unfinished = LateVote(dist).still_any if engine.zero_stage == 3 else bool
+    # Without gradients a row needs little memory, so the workers of a context group take different ones.
+    scorers = dist.data_size * dist.parallel.context
+    rank = dist.rank // dist.parallel.tensor % scorers
+    parts = micro_batches(rows, examples.lengths(rows), rank=rank, workers=scorers, limit=phase.job.eval_batch_size)
+    any_unfinished = LateVote(dist).still_any if engine.shards_parameters else bool
     mine: dict[int, Record] = {}
     engine.module.eval()
     with torch.no_grad():
@@ -58,7 +59,8 @@ def evaluate(phase: Phase, split: str, engine: Engine, dist: DistContext, betwee
             records = engine.forward(task.predict, item.batch.inputs, any_unfinished)
             mine.update(zip(item.rows.tolist(), records[: len(item.rows)], strict=True))
     engine.module.train()
-    found = {row: record for part in dist.gather(mine) for row, record in part.items()}
+    reports = dist.rank == rank * dist.parallel.tensor
+    found = {row: record for part in dist.gather(mine if reports else {}) for row, record in part.items()}
     records = [found[row] for row in sorted(found)]
     scores = {"examples": len(records), **task.score(split, records)} if dist.is_main and examples.labelled else None
     return Evaluation(dist.broadcast(scores), records)

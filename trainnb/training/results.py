@@ -134,6 +134,7 @@ def _summary(run: RunDir, trainer: Trainer, results: dict[str, Evaluation], step
         "steps": state.step,
         "world_size": trainer.dist.world_size,
         "zero_stage": trainer.engine.zero_stage,
+        "parallel": asdict(trainer.engine.mesh_shape),
         "device": trainer.engine.device.kind,
         "samples_per_second": state.timed_samples / state.timed_seconds if state.timed_seconds else None,
         "tokens_per_second": state.timed_tokens / state.timed_seconds if state.timed_seconds else None,

@@ -55,6 +55,10 @@ def make_phases(job: Job, folder: Path, workers: int, micro_batch_sizes: list[in
 
 
 def _make_engine(run: RunDir, first: Phase, device: Device, weights: Weights, dist: DistContext) -> Engine:
+    if first.job.parallel.used:
+        from trainnb.training.engines.mesh import MeshEngine
+
+        return MeshEngine(first.task, first.job, device, weights, dist)
     if first.job.zero_stage == "off":
         return TorchEngine(first.task, first.job, device, weights, workers=dist.world_size)
     os.environ["DS_ACCELERATOR"] = device.kind  # Read when DeepSpeed is imported.
@@ -85,6 +89,7 @@ def run_training(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, lo
     job = settle(job, device)
     # The watchdog, which shows stacks, is to notice a hang before the collectives do.
     dist = init_distributed(rank, workers, device.backend, timedelta(minutes=job.hang_timeout_minutes + 10))
+    dist = replace(dist, parallel=job.parallel)
     if workers != attempt["workers"]:
         raise TrainnbError(f"{attempt['workers']} workers were planned, but {workers} were started.", field="processes")
     with reading_whole(attempt.get("occasion")):

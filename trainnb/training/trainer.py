@@ -102,7 +102,7 @@ class Trainer:
                 raise Stop
 
         self.logger.write_status(step=self.state.step, activity=f"evaluating {split}")
-        seed_globals(derive_seed(self.job.seed, "evaluation", split, self.dist.rank))
+        seed_globals(derive_seed(self.job.seed, "evaluation", split, self.dist.dropout_rank))
         self.phase.task.at_step(step)
         with self.timer.part("evaluation"):
             return evaluate(self.phase, split, self.engine, self.dist, between)

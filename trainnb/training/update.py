@@ -19,7 +19,7 @@ from ..data.order import derive_seed
 from ..tasks.base import seed_globals
 from .batches import Counts, MicroBatch, Phase
 from .checkpoint.manager import CheckpointManager
-from .engines.base import Engine
+from .engines.base import Engine, Pass
 from .metrics.timing import Timer
 from .runtime.distributed import DistContext
 
@@ -48,28 +48,14 @@ def queue_update(
     heartbeat: Callable[[], None],
 ) -> Update:
     """Update number `step`. `counts` are those of all workers together."""
-    weights = phase.task.loss_weights
     if step == phase.after + 1:
         engine.optimizer_steps = 0  # A phase keeps the moments, and starts their bias correction again.
-    seed_globals(derive_seed(engine.job.seed, "dropout", step, dist.rank))
-    total = torch.zeros(len(weights), device=engine.device.torch)
-    for item in micro_batches:
-        with engine.accumulating(last=item is micro_batches[-1]):
-            with timer.part("forward"):
-                sums = engine.forward(phase.task.loss, item.batch.inputs)
-                counted = bool(len(item.rows))
-                terms = torch.stack(
-                    [sums[t] * (counted / max(n, 1)) for t, n in zip(weights, counts.targets, strict=True)]
-                )
-                # Engines average gradients over the workers, and these terms are shares of a sum.
-                loss = torch.stack(
-                    [t * w * dist.world_size for t, w in zip(terms, weights.values(), strict=True)]
-                ).sum()
-            with timer.part("backward"):
-                engine.backward(loss)
-                engine.device.mark_step()
-        total += terms.detach()
-        heartbeat()
+    seed_globals(derive_seed(engine.job.seed, "dropout", step, dist.dropout_rank))
+    passes = [
+        Pass(item.batch.inputs, [bool(len(item.rows)) / max(count, 1) for count in counts.targets])
+        for item in micro_batches
+    ]
+    total = engine.accumulate(phase.task, passes, timer.part, heartbeat)
     lr = learning_rate(phase.job, step - phase.after, phase.end - phase.after)
     with timer.part("checkpoint") if checkpoints.holds_update else nullcontext():
         checkpoints.before_update()

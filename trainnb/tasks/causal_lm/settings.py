@@ -7,6 +7,7 @@ __all__ = ['CHAT_SAMPLE', 'TEXT_SAMPLE', 'PROMPTING', 'COLUMN_FIELDS', 'sample_f
 
 # %% ../../../nbs/tasks/causal_lm/settings.ipynb #284ce550
 import os
+from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any, Literal, Self
 
@@ -15,6 +16,7 @@ from pydantic import field_validator, model_validator
 from ...common.errors import suggest
 from ...config.fields import setting
 from ...config.sections import TaskSettings
+from .families import splittable
 
 # %% ../../../nbs/tasks/causal_lm/settings.ipynb #9c816ebb
 CHAT_SAMPLE, TEXT_SAMPLE = "harbour", "village"
@@ -48,6 +50,7 @@ class Settings(TaskSettings):
 
     recipe = "causal_lm"
     scores = {"loss": "min", "perplexity": "min", "exact_match": "max", "chrf": "max"}
+    parallel_kinds = ("tensor", "pipeline", "context")
     same_in_all_phases = ("tokenizer", "tokenizer_data", "new_weights")
 
     kind: Literal["causal_lm"] = setting("causal_lm", "The task.")
@@ -122,6 +125,9 @@ class Settings(TaskSettings):
 
     def takes_model_weights(self) -> bool:
         return not self.new_weights
+
+    def splittable(self, config: Mapping[str, Any]) -> dict[str, dict[str, int]]:
+        return splittable(config)
 
     def own_data(self) -> tuple[str, ...]:
         return tuple(source["data"] for source in self.sources)

@@ -20,6 +20,8 @@ from ...data.fixed_shapes import fixed_length
 from ...data.hub import pretrained_folder
 from ...data.order import Indices
 from ...models.huggingface import checkpoint_activations, reach_all
+from ...models.parallel.collectives import Group
+from ...models.parallel.tensor import Style
 from ...models.weights import InitialWeights
 from ...rundir.files import read_json, to_json, write_json
 from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task
@@ -30,10 +32,18 @@ from trainnb.tasks.causal_lm.model.forward import (
     losses,
     stock_config,
     stock_model,
+    tensor_plan,
     with_fast_path,
 )
 from .model.generation import generate
-from .model.inputs import MIN_SHARED, Document, count_targets, packed_inputs, padded_inputs
+from trainnb.tasks.causal_lm.model.inputs import (
+    MIN_SHARED,
+    Document,
+    context_share,
+    count_targets,
+    packed_inputs,
+    padded_inputs,
+)
 from .prepare import prepare
 from .scores import answer_scores, likelihood_scores
 from .settings import PROMPTING, Settings
@@ -106,6 +116,15 @@ class CausalLM(Task):
         if self._job.activation_checkpointing:
             checkpoint_activations(model)
         return with_fast_path(model) if self._packed else model
+
+    def tensor_plan(self, model: nn.Module) -> dict[str, Style]:
+        return tensor_plan(model)
+
+    def pipeline_order(self, model: Any) -> list[nn.Module]:
+        return [model.get_input_embeddings(), *self.blocks(model), model.get_output_embeddings()]
+
+    def context_share(self, inputs: dict[str, Any], group: Group) -> dict[str, Any]:
+        return context_share(inputs, group)
 
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self._weights(name, shape)

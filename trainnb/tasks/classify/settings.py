@@ -6,9 +6,11 @@
 __all__ = ['Settings']
 
 # %% ../../../nbs/tasks/classify/settings.ipynb #bb4770a2
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from ...config.fields import setting
+from ...config.layer_costs import bert_splits
 from ...config.sections import TaskSettings
 
 # %% ../../../nbs/tasks/classify/settings.ipynb #d39958dc
@@ -18,6 +20,7 @@ class Settings(TaskSettings):
     recipe = "tnews"
     scores = {"accuracy": "max", "macro_f1": "max", "loss": "min"}
     stratifies = True
+    parallel_kinds = ("tensor",)
 
     kind: Literal["classify"] = setting("classify", "The task.")
     text_column: str | None = setting(None, "The column with the text.")
@@ -26,3 +29,6 @@ class Settings(TaskSettings):
     id_column: str | None = setting(None, "The column with each row's id. Without one, rows are numbered from 0.")
     max_length: int = setting(128, "Truncate an example to this many tokens.", ge=4)
     split_special_tokens: bool = setting(False, "Read a special token that a text spells out, such as `</s>`, as text.")
+
+    def splittable(self, config: Mapping[str, Any]) -> dict[str, dict[str, int]]:
+        return bert_splits(config)

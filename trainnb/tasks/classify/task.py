@@ -19,9 +19,10 @@ from ...config.job import Job
 from ...data.fixed_shapes import fixed_length
 from ...data.hub import model_config, model_folder, pretrained_folder
 from ...data.order import Indices
-from ...models.bert import PackedClassifier, TokenLayout, first_tokens, has_fast_path
+from ...models.bert import TENSOR_PLAN, PackedClassifier, TokenLayout, first_tokens, has_fast_path
 from ...models.cpu_ops import use_cpu_kernels
 from ...models.huggingface import checkpoint_activations, reach_all
+from ...models.parallel.tensor import Style
 from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task
 from .data.labels import Classes
 from .data.model_checks import load_tokenizer
@@ -125,6 +126,9 @@ class Classify(Task):
         if self._job.activation_checkpointing:
             checkpoint_activations(model)
         return use_cpu_kernels(model) if self._job.fast_path else model
+
+    def tensor_plan(self, model: nn.Module) -> dict[str, Style]:
+        return TENSOR_PLAN
 
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self._weights(name, shape)

@@ -6,12 +6,14 @@
 __all__ = ['SAMPLE', 'Settings']
 
 # %% ../../../nbs/tasks/pretrain/settings.ipynb #38a511e7
+from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
 from ...config.fields import setting
+from ...config.layer_costs import bert_splits
 from ...config.sections import TaskSettings
 
 # %% ../../../nbs/tasks/pretrain/settings.ipynb #382cd7af
@@ -23,6 +25,7 @@ class Settings(TaskSettings):
 
     recipe = "bert_pretrain"
     scores = {"loss": "min", "masked_lm_loss": "min", "masked_lm_accuracy": "max"}
+    parallel_kinds = ("tensor",)
     same_in_all_phases = (
         *("next_sentence", "new_weights"),
         *("tokenizer", "tokenizer_data", "text_column", "vocab_size", "lowercase"),  # These decide the tokenizer.
@@ -62,6 +65,9 @@ class Settings(TaskSettings):
         if self.tokenizer and self.tokenizer_data:
             raise ValueError("tokenizer and tokenizer_data are both set; keep one")
         return self
+
+    def splittable(self, config: Mapping[str, Any]) -> dict[str, dict[str, int]]:
+        return bert_splits({**config, "model_type": "bert"})
 
     def takes_model_weights(self) -> bool:
         return not self.new_weights

@@ -21,8 +21,9 @@ from torch import Tensor, nn
 from ...config.job import Job
 from ...data.fixed_shapes import fixed_length
 from ...data.order import Indices, derive_seed
-from ...models.bert import first_tokens
+from ...models.bert import TENSOR_PLAN, first_tokens
 from ...models.cpu_ops import use_cpu_kernels
+from ...models.parallel.tensor import Style, cross_entropy
 from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task
 from .data.model_config import SUM_LAYOUT, weights_source
 from .data.pairs import Masker
@@ -159,13 +160,18 @@ class Pretrain(Task):
     def new_weights(self) -> Collection[str]:  # type: ignore[override]
         return getattr(self._weights, "seeded", ())
 
+    def tensor_plan(self, model: nn.Module) -> dict[str, Style]:
+        return TENSOR_PLAN
+
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
         weight: Tensor = self._weights(name, shape)
         return weight
 
-    def loss(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
+    def loss(self, model: Any, inputs: dict[str, Any]) -> dict[str, Tensor]:
         logits, following = _forward(model, inputs)
-        terms = {"masked_lm_loss": F.cross_entropy(logits, inputs["labels"], ignore_index=IGNORED, reduction="sum")}
+        terms = {
+            "masked_lm_loss": cross_entropy(logits, inputs["labels"], model.cls.predictions.decoder, reduction="sum")
+        }
         if following is not None:
             terms["next_sentence_loss"] = F.cross_entropy(following, inputs["is_random"], reduction="sum")
         return terms

@@ -6,7 +6,8 @@
 __all__ = ['Settings']
 
 # %% ../../../nbs/tasks/whisper/settings.ipynb #bb4770a2
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from ...config.fields import setting
 from ...data.audio.settings import AudioSettings
@@ -17,6 +18,7 @@ class Settings(AudioSettings):
 
     recipe = "whisper"
     scores = {"wer": "min", "cer": "min", "raw_wer": "min", "raw_cer": "min"}
+    parallel_kinds = ("tensor", "pipeline", "context")
     same_in_all_phases = ("tokenizer", "freeze_encoder")
 
     kind: Literal["whisper"] = setting("whisper", "The task.")
@@ -41,6 +43,13 @@ class Settings(AudioSettings):
     max_new_tokens: int | None = setting(
         None, "Stop generating after this many tokens for one window. Default: the decoder's positions.", ge=1
     )
+
+    def splittable(self, config: Mapping[str, Any]) -> dict[str, dict[str, int]]:
+        parts = ("encoder", "decoder")
+        heads = {f"{part} heads": config.get(f"{part}_attention_heads", 6) for part in parts}
+        inner = {f"inner columns of the {part}": config.get(f"{part}_ffn_dim", 1536) for part in parts}
+        layers = {"layers of the encoder and decoder together": sum(config.get(f"{part}_layers", 4) for part in parts)}
+        return {"tensor": heads | inner, "context": {"encoder heads": heads["encoder heads"]}, "pipeline": layers}
 
     @property
     def floor(self) -> float | None:

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import WhisperForConditionalGeneration
 
@@ -26,6 +25,8 @@ from ...data.audio.error_rates import transcript_files
 from ...data.hub import pretrained_folder
 from ...data.order import Indices
 from ...models.cpu_ops import use_cpu_kernels
+from ...models.parallel.collectives import Group
+from ...models.parallel.tensor import Style, cross_entropy
 from ...models.weights import InitialWeights
 from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task
 from .data.prompts import Prompt
@@ -130,12 +131,25 @@ class FineTuneWhisper(Task):
             model.model.encoder.requires_grad_(False)
         return use_cpu_kernels(model) if job.fast_path else model
 
+    def tensor_plan(self, model: nn.Module) -> dict[str, Style]:
+        columns: dict[str, Style] = dict.fromkeys(("q_proj", "k_proj", "v_proj", "fc1"), "columns")
+        return columns | {"out_proj": "rows", "fc2": "rows", "embed_tokens": "vocabulary", "proj_out": "vocabulary"}
+
+    def pipeline_order(self, model: Any) -> list[nn.Module]:
+        encoder, decoder = model.model.encoder, model.model.decoder
+        return [*encoder.layers, encoder.layer_norm, decoder.embed_tokens, *decoder.layers, model.proj_out]
+
+    def context_share(self, inputs: dict[str, Any], group: Group) -> dict[str, Any]:
+        """The group splits the encoder's frames. Each worker runs the short decoder whole, for some of the labels."""
+        own = group.own(len(inputs["labels"]))
+        return inputs | {name: inputs[name][own.start : own.stop] for name in ("labelled", "labels")} | {"group": group}
+
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self._weights(name, shape)
 
     def loss(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
         logits = model(**{name: value for name, value in inputs.items() if name != "labels"})
-        return {"loss": F.cross_entropy(logits.float(), inputs["labels"], reduction="sum")}
+        return {"loss": cross_entropy(logits, inputs["labels"], model.proj_out, reduction="sum")}
 
     def at_step(self, step: int) -> None:
         self._tuned = step > 0

@@ -65,7 +65,7 @@ class DeepSpeedEngine(Engine):
         self, task: Task, job: Job, device: Device, weights: Weights, dist: DistContext, config: dict[str, Any]
     ) -> None:
         super().__init__(task, job, device, weights)
-        self.dist = dist
+        self.dist, self.gradient_divisor, self.shards_parameters = dist, dist.world_size, job.zero_stage == 3
         warnings.filterwarnings("ignore", _OLD_COLLECTIVES, FutureWarning)
         if device.kind == "cpu":  # DeepSpeed would spend a minute compiling an operator that only inference calls.
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ...config.sections import Parallel
+
 # %% ../../../nbs/training/runtime/distributed.ipynb #579e0f2f
 _Value = TypeVar("_Value")
 
@@ -25,6 +27,27 @@ class DistContext:
     rank: int = 0
     world_size: int = 1
     group: Any = None
+    parallel: Parallel = Parallel()
+    """Ranks count through tensor, context, data and pipeline, so that a tensor group lies within a node."""
+
+    @property
+    def data_size(self) -> int:
+        """How many replicas there are. The workers of one get the same rows."""
+        return self.world_size // self.parallel.replica
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank // (self.parallel.tensor * self.parallel.context) % self.data_size
+
+    @property
+    def leads_replica(self) -> bool:
+        """Whether this is the worker that counts its replica's rows."""
+        return self.rank == self.data_rank * self.parallel.tensor * self.parallel.context
+
+    @property
+    def dropout_rank(self) -> int:
+        """The workers of a tensor group hold the same activations, so they must draw the same masks."""
+        return self.rank // self.parallel.tensor
 
     @property
     def is_main(self) -> bool:

@@ -6,6 +6,7 @@
 __all__ = ['attention', 'use_packed_attention']
 
 # %% ../../../../nbs/tasks/causal_lm/model/attention.ipynb #4004f57f
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,6 +69,26 @@ def _attend_varlen(
     return output
 
 
+def _attend_packed(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    layout: Layout,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+    p: float,
+) -> Tensor:
+    """All are `(tokens, heads, size)`."""
+    if cap is None and packed_attention.has_varlen(query.device, query.dtype, int(query.shape[-1])):
+        return _attend_varlen(query, key, value, layout, scale, window, p)
+    queries, keys = [group.queries for group in layout.groups], [group.keys for group in layout.groups]
+    parts = zip(layout.groups, _gather(query, queries), _gather(key, keys), _gather(value, keys), strict=True)
+    outputs = [_attend(q, k, v, _mask(group, window), scale, cap, p).flatten(0, 1) for group, q, k, v in parts]
+    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, layout.slots)
+
+
 def attention(
     module: nn.Module,
     query: Tensor,
@@ -88,15 +109,10 @@ def attention(
     if layout is None:
         return _attend(query, key, value, attention_mask, scale, softcap, dropout).contiguous(), None
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    if softcap is None and packed_attention.has_varlen(query.device, query.dtype, query.shape[-1]):
-        return _attend_varlen(query, key, value, layout, scale, sliding_window, dropout)[None], None
-    queries, keys = [group.queries for group in layout.groups], [group.keys for group in layout.groups]
-    parts = zip(layout.groups, _gather(query, queries), _gather(key, keys), _gather(value, keys), strict=True)
-    outputs = [
-        _attend(q, k, v, _mask(group, sliding_window), scale, softcap, dropout).flatten(0, 1)
-        for group, q, k, v in parts
-    ]
-    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, layout.slots)[None], None
+    attend = partial(_attend_packed, layout=layout, scale=scale, window=sliding_window, cap=softcap, p=dropout)
+    return (layout.stretch.attend(attend, query, key, value) if layout.stretch else attend(query, key, value))[
+        None
+    ], None
 
 
 def use_packed_attention(model: Any) -> None:

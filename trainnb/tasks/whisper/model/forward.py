@@ -21,6 +21,8 @@ from transformers.models.whisper.modeling_whisper import WhisperDecoderLayer, Wh
 from ....models.cpu_ops import dropout
 from ....models.huggingface import checkpoint_activations
 from ....models.packed_attention import Packing
+from ....models.parallel.collectives import Group
+from ....models.parallel.context import Stretch
 from ....models.recompute import recompute
 from ....models.speech_layers import FramePacking
 from .features import Audio
@@ -57,7 +59,8 @@ def _few_tokens(attention: Any, tokens: Tensor, packing: FramePacking) -> bool:
 
 def _can_reorder(attention: Any) -> bool:
     plain = isinstance(attention.k_proj, nn.Linear) and isinstance(attention.v_proj, nn.Linear)
-    return plain and not (attention.training and attention.dropout)
+    whole = attention.k_proj.out_features == attention.embed_dim  # Not split over a tensor group.
+    return plain and whole and not (attention.training and attention.dropout)
 
 
 def _attend_to_states(attention: Any, queries: Tensor, states: Tensor, mask: Tensor | None) -> Tensor:
@@ -79,7 +82,9 @@ class EncoderLayer(WhisperEncoderLayer):  # type: ignore[misc]
     def forward(self, *inputs: Any, fast: bool = False, **options: Any) -> Any:
         return self._fast(*inputs) if fast else super().forward(*inputs, **options)
 
-    def _fast(self, states: Tensor, packing: Packing | None, recompute_activation: bool) -> Tensor:
+    def _fast(
+        self, states: Tensor, packing: Packing | None, recompute_activation: bool, stretch: Stretch | None
+    ) -> Tensor:
         attention, normed = self.self_attn, self.self_attn_layer_norm(states)
         queries, keys, values = attention.q_proj(normed), attention.k_proj(normed), attention.v_proj(normed)
         if packing is None:
@@ -89,7 +94,9 @@ class EncoderLayer(WhisperEncoderLayer):  # type: ignore[misc]
             mixed = _attend(attention, queries, keys, values)
         else:
             queries, keys, values = (part.unflatten(1, (attention.num_heads, -1)) for part in (queries, keys, values))
-            mixed = packing.attend(queries, keys, values, attention.dropout * self.training).flatten(1)
+            attend = partial(packing.attend, p=attention.dropout * self.training)
+            mixed = stretch.attend(attend, queries, keys, values) if stretch else attend(queries, keys, values)
+            mixed = mixed.flatten(1)
         states = states + dropout(attention.out_proj(mixed), self.dropout, self.training)
         states = _feed_forward(self, states, recompute_activation=recompute_activation)
         if states.dtype == torch.float16:  # The large checkpoints come close to overflowing here.
@@ -197,26 +204,36 @@ class Whisper(nn.Module):
         output: Tensor = call(states, *inputs, fast=True)
         return output
 
-    def _encode(self, features: Tensor, packing: FramePacking) -> Tensor:
+    def _encode(self, features: Tensor, packing: FramePacking, group: Group | None = None) -> Tensor:
         encoder, ragged = self.model.encoder, None
         states = _convolve(encoder, features, packing.longest)
-        if packing.ragged:
+        if packing.ragged or group:
             ragged = Packing(packing.host_lengths, features.device)
             states = packing.pack(states) + encoder.embed_positions(packing.places)
         else:
             states = states + encoder.embed_positions(packing.places[: packing.longest])
-        states = dropout(states, encoder.dropout, self.training)
+        stretch = group and Stretch(group, len(states))
+        states = dropout(stretch.take(states) if stretch else states, encoder.dropout, self.training)
         for layer in encoder.layers:
-            states = self._run(layer, states, ragged, states.is_cpu and not self.checkpointing)
+            states = self._run(layer, states, ragged, states.is_cpu and not self.checkpointing, stretch)
+        if stretch:
+            states = stretch.gather(states) if packing.ragged else packing.pad(stretch.gather(states))
         encoded: Tensor = encoder.layer_norm(states)
         return encoded
 
     def forward(
-        self, tokens: Tensor, *, audio: Audio | None = None, labelled: Tensor | None = None, cache: Cache | None = None
+        self,
+        tokens: Tensor,
+        *,
+        audio: Audio | None = None,
+        labelled: Tensor | None = None,
+        cache: Cache | None = None,
+        group: Group | None = None,
     ) -> Tensor:
         """The logits at the flat indices `labelled` of `tokens`, or else at each row's last token.
 
         With a `cache`, the first call takes the audio and the prefix, and each later one only the next token.
+        A context `group` splits the encoder's frames.
         """
         decoder, encoded, packing, few = self.model.decoder, None, None, False
         if audio is not None:
@@ -225,7 +242,7 @@ class Whisper(nn.Module):
             if self.stock and labelled is not None:
                 output = self.model(audio.whole_features().to(dtype), decoder_input_ids=tokens, use_cache=False)
                 return torch.index_select(self.proj_out(output.last_hidden_state).flatten(0, 1), 0, labelled)
-            encoded = self._encode(audio.features.to(dtype), audio.packing)
+            encoded = self._encode(audio.features.to(dtype), audio.packing, group)
             packing = audio.packing if audio.packing.ragged else None
             few = cache is None and _few_tokens(decoder.layers[0].encoder_attn, tokens, audio.packing)
         first = cache.length if cache else 0
