@@ -106,3 +106,9 @@ def test_it_freezes_by_name_and_adapts_an_earlier_run(job, tmp_path):
     merged = trainnb.train(trainnb.change(job, run_dir=tmp_path / "merged", **unmoved))
     scores = [{name: one.summary["eval"].get(name) for name in ("loss", "wer")} for one in (merged, run)]
     assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+
+
+@pytest.mark.system(reason="a sharded run of each task")
+def test_fsdp_agrees_with_one_worker(job, tmp_path):
+    sharded = trainnb.change(job, {"parallel.fsdp": True}, run_dir=tmp_path / "fsdp", processes=3, micro_batch_size=1)
+    assert_same_training(trainnb.train(sharded), trainnb.train(trainnb.change(job, run_dir=tmp_path / "one")))

@@ -1,4 +1,4 @@
-"""FSDP2, and tensor, context and pipeline parallelism, against one process: losses, norms, weights and scores."""
+"""Tiny jobs whose models can be split in every way."""
 
 import pytest
 from causal_fixtures import causal_job, make_tiny_lm, write_chats
@@ -13,11 +13,12 @@ ANSWERS = {"task.generate_examples": 3, "task.max_new_tokens": 4}
 LORA = {"lora.rank": 3, "learning_rate": 1e-2}
 
 
-def make_job(name, folder, tiny_job):
+def mesh_job(name, folder):
     """Three updates, of which the second ends an epoch and is short. Every vocabulary is odd, so its parts differ."""
     family, _, variant = name.partition("+")
     if family == "whisper":
-        model = make_checkpoint(folder / "model", encoder_layers=2, decoder_layers=2, init_std=0.1)
+        heads = dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 4 if variant == "heads" else 2)
+        model = make_checkpoint(folder / "model", encoder_layers=2, decoder_layers=2, init_std=0.1, **heads)
         files = {"model": model, "data": make_corpus(folder / "data", tones())}
         own = {"task.language": "english", "task.encoder_floor_seconds": 0.2, "task.max_new_tokens": 4}
         job = trainnb.preset("whisper-tiny", overrides=own | {"learning_rate": 3e-3}, **files)
@@ -39,53 +40,9 @@ def make_job(name, folder, tiny_job):
     return trainnb.change(job, STEPS | rows | variants.get(variant, {}))
 
 
-@pytest.fixture(scope="module")
-def reference(tiny_job, tmp_path_factory):
-    """The run of one process."""
-    runs = {}
-
-    def reference(name):
-        if name not in runs:
-            folder = tmp_path_factory.mktemp("mesh")
-            runs[name] = trainnb.train(trainnb.change(make_job(name, folder, tiny_job), run_dir=folder / "one"))
-        return runs[name]
-
-    return reference
-
-
 def on_mesh(job, run_dir, processes, more=None, **sizes):
     parallel = {f"parallel.{kind}": size for kind, size in sizes.items()}
     return trainnb.change(job, parallel | (more or {}), run_dir=run_dir, processes=processes, micro_batch_size=2)
-
-
-def case(name, processes, more=None, marks=THOROUGH, **sizes):
-    words = [name, str(processes), *(f"{kind}={size}" for kind, size in sizes.items()), *(more or ())]
-    return pytest.param(name, processes, more, sizes, id="-".join(words), marks=marks)
-
-
-AGAIN, SLOW = {"activation_checkpointing": True}, pytest.mark.slow
-CASES = [
-    case("llama", 2, fsdp=True, marks=SLOW),
-    case("llama", 2, tensor=2, marks=SLOW),
-    case("llama", 2, context=2, marks=SLOW),
-    case("llama", 2, pipeline=2, marks=SLOW),
-    case("llama", 4, fsdp=2),
-    case("llama", 4, AGAIN, tensor=2, pipeline=2),
-    case("llama+lora", 4, tensor=2, fsdp=True),
-    case("llama+lora", 4, AGAIN, pipeline=2, fsdp=True),
-    case("qwen3", 4, tensor=2),
-    case("mistral", 4, AGAIN, context=2, fsdp=True),
-    case("gpt2", 4, pipeline=2, context=2),
-    case("bert", 3, fsdp=True),
-    case("bert", 4, AGAIN, tensor=2, fsdp=True),
-    case("whisper", 2, fsdp=True),
-    case("whisper", 2, tensor=2),
-    case("whisper", 2, context=2),
-    case("whisper+short", 2, tensor=2),
-    case("whisper+short", 2, AGAIN, context=2),
-    case("whisper+short", 4, AGAIN, pipeline=4),
-    case("whisper+frozen", 2, pipeline=2),
-]
 
 
 def assert_same_results(run, one):
@@ -96,10 +53,3 @@ def assert_same_results(run, one):
     assert texts[0] == texts[1]
 
 
-@pytest.mark.parametrize(("name", "processes", "more", "sizes"), CASES)
-def test_a_mesh_equals_one_process(name, processes, more, sizes, reference, tmp_path):
-    job = on_mesh(reference(name).job, tmp_path / "run", processes, more, **sizes)
-    run = trainnb.train(job)
-    assert_same_results(run, reference(name))
-    assert run.summary["parallel"] == trainnb.check(job).plan.as_dict()["parallel"]
-    assert {kind: run.summary["parallel"][kind] for kind in sizes if sizes[kind] is not True}.items() <= sizes.items()
