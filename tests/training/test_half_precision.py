@@ -18,6 +18,7 @@ from trainnb.config.deepspeed.export import deepspeed_config
 from trainnb.config.deepspeed.read import read_deepspeed
 from trainnb.config.plan import Layout, make_plan
 from trainnb.training.engines.ddp import TorchEngine
+from trainnb.training.engines.mesh import MeshEngine
 from trainnb.training.metrics.flops import FlopCounter
 from trainnb.training.runtime.devices import select_device
 from trainnb.training.runtime.distributed import init_distributed
@@ -25,7 +26,8 @@ from trainnb.training.runtime.distributed import init_distributed
 pytestmark = pytest.mark.slow  # Importing DeepSpeed takes seconds.
 OFFLOAD = {"deepspeed.offload_optimizer": True}
 LAYOUTS = [("off", {}), (0, {}), (1, {}), (2, {}), (3, {}), (2, OFFLOAD), (3, OFFLOAD)]
-TASK = SimpleNamespace(build_model=lambda: nn.Linear(4, 1, bias=False))
+LAYOUTS += [("off", {"parallel.fsdp": True})]
+TASK = SimpleNamespace(build_model=lambda: nn.Linear(4, 1, bias=False), blocks=lambda model: [])
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +53,9 @@ def make_engine(dist, monkeypatch):
         sizes = {"global_batch_size": passes, "micro_batch_size": 1}
         job = trainnb.change(trainnb.preset("custom"), changes, zero_stage=stage, precision=precision, **sizes)
         common = TASK, job, select_device("cpu", 0), lambda _, shape: torch.ones(shape)
-        if stage == "off":
+        if job.parallel.used:
+            engine = MeshEngine(*common, dist)
+        elif stage == "off":
             engine = TorchEngine(*common)
         else:
             config = deepspeed_config(job, make_plan(job, Layout()), 4)
