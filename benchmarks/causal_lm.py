@@ -3,7 +3,7 @@
     python benchmarks/causal_lm.py shared/data/e2e OUT --columns mr ref [--updates 40] [--brief-updates 6]
     python benchmarks/causal_lm.py shared/data/gsm8k OUT --columns question answer --updates 5 --score
 
-All train the same adapters on the same rows, in fp32, without activation checkpointing. A contender that is to be scored
+All train the same adapters on the same rows, in fp32, without activation checkpointing. One that is to be scored
 makes `--updates` updates; the others are only timed, on an epoch of `--brief-updates`. Speed is in real tokens: prompts
 count, padding does not. Each is timed over a whole epoch, since part of one that is grouped by length is not typical,
 after a warm-up update. The stock model then scores the adapters, on each answer's text and the token that ends it.

@@ -1,6 +1,7 @@
 """What is set up, suggested and reported for a GPU, as far as a machine without one can show it."""
 
 import os
+import resource
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -189,3 +190,15 @@ def test_bert_large_fills_the_gpu_that_it_is_given(tmp_path):
 
     assert all(small < large for small, large in zip(sizes("32G"), sizes("80G"), strict=True))
     assert sizes("null") == sizes("32G")
+
+
+@pytest.mark.slow
+@pytest.mark.cold
+def test_loaders_hand_over_more_tensors_than_the_soft_limit_on_files(tiny_job, tmp_path):
+    job = tiny_job(tmp_path / "run", loader_workers=1, global_batch_size=45, micro_batch_size=1, max_steps=2)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        assert trainnb.train(trainnb.change(job, hang_timeout_minutes=1)).summary["steps"] == 2
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -7,8 +7,10 @@ __all__ = ['RANK_VARIABLES', 'Rank', 'find_rank', 'cpu_share', 'enter']
 
 # %% ../../../nbs/cluster/launch/ranks.ipynb #ed9f4b8f
 import os
+import resource
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 
 from .binding import bind
@@ -62,6 +64,9 @@ def enter() -> Rank:
     os.environ["OMP_NUM_THREADS"] = _threads(rank.local_size)
     if (binding := os.environ.get("TRAINNB_BINDING", "none")) != "none":
         bind(rank.local_rank, rank.local_size, memory=binding == "numa")
+    # Each tensor that a loader hands over is an open file, and so is the connection to each other worker.
+    with suppress(ValueError):  # macOS refuses its own hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # DeepSpeed compiles its operators with the environment's ninja.
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
     if rank.world_size > rank.local_size:  # Machines that share a compile cache wait for each other's locks.

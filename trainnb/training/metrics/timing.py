@@ -117,7 +117,7 @@ class Timer:
             device=name,
             oom_kills=oom_kills(),
             earlier_device_seconds=before.get("earlier_device_seconds", 0) + before.get("device_seconds", 0),
-            listed_peak=listed_peak(name, job.precision),
+            listed_peak=None if job.tf32 and job.precision == "fp32" else listed_peak(name, job.precision),
         )
         self._last = self.clock.mark()
         self._write()

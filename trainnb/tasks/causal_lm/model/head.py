@@ -8,10 +8,12 @@ __all__ = ['LOGITS_A_CHUNK', 'Logits', 'Head', 'token_losses']
 # %% ../../../../nbs/tasks/causal_lm/model/head.ipynb #850416b1
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ....models.cpu_ops import Linear, linear
 
@@ -75,16 +77,24 @@ class _SummedLoss(torch.autograd.Function):
 
 
 class Head(Linear):
-    """A model's output layer. Given labels, it gives their loss: summed in training, and else token by token."""
+    """A model's output layer. Given labels, it gives their losses; in training perhaps only the sum."""
 
     def forward(self, input: Tensor, labels: Tensor | None = None, rule: Logits = Logits()) -> Tensor:  # noqa: B008
         if labels is None:
             return super().forward(input)
-        if torch.is_grad_enabled():
+        kind = input.device.type
+        dtype = (
+            torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else self.weight.dtype
+        )
+        if torch.is_grad_enabled() and dtype != torch.float16:
             total: Tensor = _SummedLoss.apply(input, self.weight, self.bias, labels, rule)  # type: ignore[no-untyped-call]
             return total
-        parts = [(input[rows], labels[rows]) for rows in _chunks(len(input), self.weight)]
-        return torch.cat([token_losses(rule(linear(x, self.weight, self.bias)), y) for x, y in parts])
+
+        def chunk(rows: slice) -> Tensor:
+            return token_losses(rule(linear(input[rows], self.weight, self.bias)), labels[rows])
+
+        call = partial(checkpoint, chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk
+        return torch.cat([call(rows) for rows in _chunks(len(input), self.weight)])
 
 
 def token_losses(logits: Tensor, labels: Tensor) -> Tensor:
