@@ -38,7 +38,9 @@ def with_trainnb(args: argparse.Namespace, architecture: dict[str, Any], changes
     fixed = {"max_steps": UPDATES, "eval_every": 0, "final_evaluation": False, "device": "cpu", "processes": WORKERS}
     sizes = {"architecture": architecture, "global_batch_size": args.rows, "task.max_length": args.tokens}
     with tempfile.TemporaryDirectory() as folder:
-        job = trainnb.preset("gpt-tiny", overrides=fixed | sizes | changes, run_dir=Path(folder, "run"), learning_rate=1e-4)
+        job = trainnb.preset(
+            "gpt-tiny", overrides=fixed | sizes | changes, run_dir=Path(folder, "run"), learning_rate=1e-4
+        )
         check, run = trainnb.check(job), trainnb.train(job)
         return {
             "rate": rate(updates(run.path, warmup=WARM_UP), "tokens"),
@@ -80,7 +82,9 @@ def _stock_worker(rank: int, args: argparse.Namespace, kind: str, folder: str) -
         optimizer.zero_grad()
         ends.append(time.perf_counter())
     if rank == 0:
-        Path(folder, "rate").write_text(str(args.rows * args.tokens * (UPDATES - WARM_UP) / (ends[-1] - ends[WARM_UP - 1])))
+        Path(folder, "rate").write_text(
+            str(args.rows * args.tokens * (UPDATES - WARM_UP) / (ends[-1] - ends[WARM_UP - 1]))
+        )
 
 
 def with_torch(args: argparse.Namespace, kind: str) -> float:

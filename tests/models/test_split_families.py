@@ -69,7 +69,9 @@ def worker(rank, store):
         losses(whole := with_fast_path(copy.deepcopy(start)), inputs).backward()
         for way in (by_context, by_pipeline, *[by_tensor] * (family not in WITHOUT_TENSOR_PLAN)):
             print(family, way.__name__, flush=True)
-            for name, found, expected in way(with_fast_path(copy.deepcopy(start)), whole, inputs, Group(dist.group.WORLD)):
+            for name, found, expected in way(
+                with_fast_path(copy.deepcopy(start)), whole, inputs, Group(dist.group.WORLD)
+            ):
                 torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3, msg=f"{family}: {name}: {{}}".format)
 
 

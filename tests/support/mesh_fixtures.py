@@ -51,5 +51,3 @@ def assert_same_results(run, one):
     assert scores[0] == pytest.approx(scores[1], rel=1e-4)
     texts = [[line.get("text") for line in read_lines(its.path / "predictions.jsonl")] for its in (run, one)]
     assert texts[0] == texts[1]
-
-

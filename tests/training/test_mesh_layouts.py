@@ -64,7 +64,9 @@ def test_a_mesh_equals_one_process(name, processes, more, sizes, reference, tmp_
 def test_whisper_on_all_three_axes_through_papermill(reference, tmp_path):
     one = reference("whisper+heads")
     trainnb.save_job(on_mesh(one.job, tmp_path / "run", 8, tensor=2, pipeline=2, context=2), tmp_path / "job.yaml")
-    ended = command("papermill", REPOSITORY / "recipes/whisper.ipynb", "out.ipynb", "-p", "config", "job.yaml", cwd=tmp_path)
+    ended = command(
+        "papermill", REPOSITORY / "recipes/whisper.ipynb", "out.ipynb", "-p", "config", "job.yaml", cwd=tmp_path
+    )
     assert ended.returncode == 0, ended.stderr
     assert_same_results(run := trainnb.Run(tmp_path / "run"), one)
     assert run.summary["parallel"] == {"data": 1, "tensor": 2, "pipeline": 2, "context": 2, "fsdp": False}
@@ -85,7 +87,9 @@ def test_a_classifier_on_a_tensor_group(tiny_job, tmp_path):
 
 
 @THOROUGH
-@pytest.mark.parametrize("sizes", [{"tensor": 2, "fsdp": True}, {"pipeline": 2, "context": 2}, {"tensor": 2, "pipeline": 2}], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [{"tensor": 2, "fsdp": True}, {"pipeline": 2, "context": 2}, {"tensor": 2, "pipeline": 2}], ids=str
+)
 def test_bf16_follows_fp32(sizes, reference, tmp_path):
     one = reference("llama")
     run = trainnb.train(on_mesh(one.job, tmp_path / "run", 4, {"precision": "bf16"}, **sizes))

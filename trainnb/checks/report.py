@@ -9,6 +9,7 @@ __all__ = ['Check', 'describe', 'check_job']
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from trainnb.checks.job import (
     check_unused,
 )
 from .parallel import check_parallel
+from .planner import Option, fitting_layouts
 from .resources.disk import Storage, check_disk, storage_of
 from .resources.fit import Forecast, check_memory, forecast, resolve_auto
 from .site import check_site
@@ -34,6 +36,7 @@ from ..config.changes import phases
 from ..config.deepspeed.export import deepspeed_config, model_width
 from ..config.job import Job
 from ..config.plan import Layout, Plan, make_plan
+from ..config.registry import optional_task_module
 from ..data.base_model import require_base, require_same_tuning
 from ..data.hub import model_config
 from ..data.splits import check_stratify
@@ -57,6 +60,17 @@ class Check:
     memory: Forecast | None = None
     """None, like `storage`, for a model whose form is not known."""
     storage: Storage | None = None
+    config: dict[str, Any] | None = None
+    """The model's configuration, if the check went beyond the settings."""
+
+    @cached_property
+    def layouts(self) -> list[Option]:
+        """Layouts that fit on these workers, the simplest first. None are listed where their memory is not known."""
+        capacity = self.memory and self.memory.capacity
+        if not (self.config and capacity and (capacity.device if capacity.accelerator else capacity.host)):
+            return []
+        layout = Layout(self.plan.nodes, self.plan.processes)
+        return fitting_layouts(self.job, layout, self.config, self.data, capacity) if layout.workers > 1 else []
 
     @property
     def errors(self) -> list[Finding]:
@@ -91,6 +105,7 @@ class Check:
             "findings": list(map(asdict, self.findings)),
             "deepspeed": self.deepspeed,
             "memory": self.memory.as_dict() if self.memory else None,
+            "layouts": list(map(asdict, self.layouts)),
             "checkpoint_bytes": self.storage.checkpoint if self.storage else None,
         }
 
@@ -126,6 +141,7 @@ def describe(check: Check) -> list[tuple[str, str]]:
         facts.append(("updates", f"{length}, at a peak learning rate of {phase.learning_rate:g}"))
     if check.memory:
         facts.append(("memory", str(check.memory)))
+    facts += [("also fits" if index else "recommended", str(option)) for index, option in enumerate(check.layouts)]
     return facts
 
 # %% ../../nbs/checks/report.ipynb #7c22ea25
@@ -173,18 +189,23 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
                 [Finding("warning", "data", "data is not set. Give the folder or file to train on: -p data PATH")]
             )
     found.add(check_parallel(job, layout, config))
-    memory = None
+    memory, costs = None, optional_task_module(job.task.kind, "memory")
+    config = data and data[0].config or config
     with found.catching("cluster"):
+        for phase in phases(sized) if read_data and config and costs and hasattr(costs, "measure") else ():
+            costs.measure(phase, config)  # type: ignore[union-attr]
         sized = resolve_auto(sized, layout, config, data, at_most=auto_limit)
         memory = forecast(sized, layout, config, data)
         found.add(check_memory(sized, layout, config, data) if memory and not memory.fits() else ())
     storage = storage_of(job, memory.need) if memory and job.max_steps != 0 else None
     plan = make_plan(sized, layout, [summary.rows.get("train") for summary in data])
+    if memory and getattr(costs, "COUNTS_EXACTLY", False):
+        plan = replace(plan, parameters=memory.need.parameters)
     found.add([*check_arithmetic(job, plan), *check_rates(job), *check_unused(job), *check_selection(job, plan)])
     found.add([*check_lora(job), *check_patterns(job, config)])
     with found.catching("deepspeed"):
         deepspeed = deepspeed_config(job, plan, model_width(config))
-    check = Check(job, plan, (), deepspeed, tuple(data), memory, storage)
+    check = Check(job, plan, (), deepspeed, tuple(data), memory, storage, config if read_data else None)
     if storage:
         found.add([check_disk(job, storage, check.run_dir if data else None)])
     if data:

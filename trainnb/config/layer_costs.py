@@ -32,6 +32,8 @@ class LayerCost:
     """What generation holds on to."""
     count: int = 1
     frozen: bool = False
+    scratch: float = 0
+    """Bytes that it needs for a moment, whatever the batch."""
 
 
 def count_parameters(layers: Iterable[LayerCost]) -> int:

@@ -70,6 +70,8 @@ class Plan:
     """None while the size of the data is unknown."""
     phases: tuple["Plan", ...] = ()
     parallel: MeshShape = MeshShape()
+    parameters: int | None = None
+    """Of the model, where the exact count is known."""
 
     @property
     def workers(self) -> int:

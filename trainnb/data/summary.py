@@ -10,7 +10,7 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import trainnb
 from ..common.cache import cached
@@ -32,6 +32,8 @@ class DataSummary:
     findings: tuple[Finding, ...] = ()
     lengths: tuple[int, ...] = ()
     """The 0th to 100th percentile of a training row's length, in tokens or hundredths of a second; empty if unknown."""
+    config: dict[str, Any] | None = None
+    """The model's configuration, if the data completes it, as with the size of a new vocabulary."""
 
 
 class TaskData(Protocol):

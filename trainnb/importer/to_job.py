@@ -24,6 +24,7 @@ from .command.program import Program
 from .flags.adapters import settle_adapters
 from .flags.tasks import task_scripts
 from .flags.values import Given
+from .to_mesh import with_mesh
 
 # %% ../../nbs/importer/to_job.ipynb #900168a9
 def _is_local(given: Given, program: Program) -> bool:
@@ -180,6 +181,7 @@ def job_of(programs: Sequence[Program], record: Record) -> Job:
         record,
     )
     job = change(job, {"model": job.model, **together}) if together else job
+    job = with_mesh(job, programs[0].settings)
     same: dict[str, Any] = {one.path: one.value for one in first}
     for program in programs[1:]:
         wanted = [

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from .mesh_costs import bytes_sent, own_counts, own_layers
 from .trained import Counts, count_trained
 from ...common.formatting import size
 from ...config.job import Job
@@ -53,6 +54,8 @@ class MemoryEstimate:
     host: Memory
     checkpointed: int | None = None
     """The parameters in a checkpoint, if those are not the model's."""
+    sent: float = 0
+    """The bytes that it sends to other workers in an update."""
 
 # %% ../../../nbs/checks/resources/estimate.ipynb #dddbd806
 def heaviest_length(percentiles: Sequence[float], rows: int, accumulation: int) -> float:
@@ -66,7 +69,7 @@ def heaviest_length(percentiles: Sequence[float], rows: int, accumulation: int) 
 def _activations(layers: list[LayerCost], job: Job, cpu: bool) -> tuple[float, float]:
     """Bytes for one example, in training and in evaluation."""
     value = 4 if job.precision == "fp32" else 2
-    autocast = value == 2 and job.zero_stage in ("off", 0)
+    autocast = value == 2 and job.zero_stage in ("off", 0) and not job.parallel.fsdp
 
     def whole(cost: LayerCost) -> float:
         mask = value if cpu else 1
@@ -90,6 +93,17 @@ def _activations(layers: list[LayerCost], job: Job, cpu: bool) -> tuple[float, f
 # %% ../../../nbs/checks/resources/estimate.ipynb #1316cda0
 _SAVING_BYTES = 2**31
 """Room on the host for the tensors that a save has in hand. It copies more only where the host has memory to spare."""
+
+
+def _fsdp_state(layers: list[LayerCost], counts: Counts, job: Job, shards: int) -> Memory:
+    """FSDP gathers what lies outside the blocks for a whole pass, and two blocks at a time."""
+    every, value = counts.model + counts.adapters, 4 if job.precision == "fp32" else 2
+    root = sum(cost.parameters for cost in layers if cost.boundary is None)
+    block = max((cost.parameters for cost in layers if cost.boundary is not None), default=0)
+    # Their gradients exist whole too, and once more in the message that sums them.
+    whole = value * (root + 2 * block) + (value + 4) * max(root, block) * counts.trained / every
+    weights = 4 * (every - counts.left_out) + value * counts.left_out
+    return Memory(weights / shards, 4 * counts.trained / shards, 8 * counts.trained / shards, buffers=whole)
 
 
 def _state(layers: list[LayerCost], counts: Counts, job: Job, workers: int, accumulates: bool) -> tuple[Memory, Memory]:
@@ -159,21 +173,33 @@ def estimate(
     counts = count_trained(job, layers)
     parameters, trained = counts.model, counts.trained
     saved = parameters + counts.adapters - counts.left_out if job.freezes else None
+    if job.parallel.replica > 1:
+        layers, counts = (own := own_layers(layers, plan)), own_counts(counts, layers, own)
+    mesh, sent = plan.parallel, bytes_sent(job, plan, layers, counts)
+    replicas = mesh.data * mesh.context
     training, evaluation = _activations(layers, job, cpu)
-    scored = min(job.eval_batch_size, job.eval_batch_size if evaluated is None else -(-evaluated // plan.workers))
+    scored = min(job.eval_batch_size, job.eval_batch_size if evaluated is None else -(-evaluated // replicas))
     scored *= job.final_evaluation or job.eval_every != 0
-    device, host = _state(layers, counts, job, plan.workers, plan.accumulation_steps > 1)
+    if job.parallel.used and replicas > 1:
+        device, host = _fsdp_state(layers, counts, job, mesh.fsdp or 1), Memory()
+    else:
+        device, host = _state(layers, counts, job, replicas, plan.accumulation_steps > 1)
     if job.max_steps == 0:
         device, training = Memory(weights=device.weights, optimizer=device.optimizer / 3 * bool(plan.zero_stage)), 0
     activations = max(training * micro, evaluation * scored)
-    device += Memory(activations=activations, buffers=_SLACK * activations)
+    device += Memory(activations=activations, buffers=_SLACK * activations + sum(cost.scratch for cost in layers))
     if cpu:
         flat_copy = 4 * trained / plan.workers * bool(plan.zero_stage)
         return MemoryEstimate(
-            parameters, trained, None, device + host + Memory(buffers=_CPU_SCRATCH_BYTES + flat_copy), saved
+            parameters, trained, None, device + host + Memory(buffers=_CPU_SCRATCH_BYTES + flat_copy), saved, sent
         )
     # Below stage 3 DeepSpeed takes the whole model from the host, in fp32.
     loading = 4 * parameters * (job.zero_stage in (0, 1, 2)) - host.total
     return MemoryEstimate(
-        parameters, trained, device, host + Memory(buffers=max(loading, min(12 * parameters, _SAVING_BYTES))), saved
+        parameters,
+        trained,
+        device,
+        host + Memory(buffers=max(loading, min(12 * parameters, _SAVING_BYTES))),
+        saved,
+        sent,
     )

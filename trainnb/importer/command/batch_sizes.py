@@ -28,9 +28,6 @@ def _replicas(settings: Settings, workers: Workers) -> int | None:
         message = f"{names} needs a multiple of {size} workers, but there are {workers.total}."
         settings.record.report(Finding("error", "processes", message), splits[0].place)
         return None
-    if splits:
-        message = f"{names} splits the model. The job gives every worker the whole model and its own examples"
-        settings.record.report(Finding("warning", "zero_stage", f"{message}; zero_stage 3 shards it."), splits[0].place)
     return workers.total // size if size and workers.total else None
 
 

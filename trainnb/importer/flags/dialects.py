@@ -111,6 +111,13 @@ def _trackers(names: str) -> dict[str, bool]:
     return {f"tracking.{name}": True for name in ("wandb", "tensorboard") if name in names}
 
 
+def _sharding(text: str) -> dict[str, str]:
+    """Such as `full_shard auto_wrap`."""
+    if re.search(r"no_shard|^(false|no|none)?$", text.strip(), re.I):
+        return {}
+    return {"_fsdp": "node" if "hybrid" in text.lower() else "all"}
+
+
 def _warmup(text: str) -> dict[str, float]:
     """Since transformers 5, a number under 1 is a share of the run."""
     steps = number(text)
@@ -146,7 +153,8 @@ _TRAINER = {
     **each("gradient_checkpointing activation_checkpointing", switch("activation_checkpointing")),
     "model_revision": text("_revision"),
     **differs("neftune_noise_alpha", "task", "NEFTune adds noise to the embeddings. The job trains without it."),
-    **differs("fsdp", "zero_stage", "the job does not use FSDP. To shard the model, set zero_stage to 3.", unless="^"),
+    "fsdp": Meaning(_sharding, ["_fsdp"], many=True),
+    **no_effect("fsdp_transformer_layer_cls_to_wrap fsdp_min_num_params"),
     **no_effect("gradient_checkpointing_kwargs activation_checkpointing_kwargs use_liger_kernel attn_implementation"),
     **no_effect("low_cpu_mem_usage include_num_input_tokens_seen torch_empty_cache_steps"),
     **no_effect("dataloader_persistent_workers dataloader_prefetch_factor eval_accumulation_steps save_safetensors"),
@@ -237,6 +245,7 @@ _MEGATRON = {
     "lr_warmup_samples": positive("_warmup_samples"),
     "lr_warmup_init": to("schedule.start_rate"),
     "batch_size": to("micro_batch_size"),
+    **each("use_torch_fsdp2 use_megatron_fsdp use_custom_fsdp", on("_fsdp", "all")),
     "pipeline_model_parallel_size": to("_pipeline_parallel"),
     **each("context_parallel_size ds_sequence_parallel_size", to("_context_parallel")),
     "use_distributed_optimizer": on("zero_stage", 1),

@@ -40,7 +40,7 @@ def inspect(job: Job) -> DataSummary:
         findings.append(Finding("note", "data", "No data was given, so this uses the embedded, model-written sample."))
     rows = {name: len(split) for name, split in data.splits.items()}
     lengths = _percentiles(next(iter(data.splits.values())))
-    return DataSummary(rows, data.fingerprints, data.dropped, tuple(dict.fromkeys(findings)), lengths)
+    return DataSummary(rows, data.fingerprints, data.dropped, tuple(dict.fromkeys(findings)), lengths, data.config)
 
 
 def prepare(job: Job) -> Prepared:

@@ -20,7 +20,7 @@ zero_stage: 3
 precision: bf16
 activation_checkpointing: true
 global_batch_size: 128
-micro_batch_size: 4
+micro_batch_size: auto
 eval_batch_size: 4
 tf32: true
 loader_workers: auto
