@@ -2,9 +2,9 @@
 
     python benchmarks/mesh.py [--layers 24] [--width 1024] [--rows 4] [--tokens 128] [--only CASE...]
 
-The weights are random and the text is the embedded sample's. Memory is a worker's peak resident size, less that of a worker
-with a minute model. The peers are transformers' stock model under `fully_shard`, and under `parallelize_module` with its
-own plan, on as many processes, with the same tokens in each update, fused AdamW and clipping.
+The weights are random and the text is the embedded sample's. Memory is a worker's peak resident size, less that of a
+worker with a minute model. The peers are transformers' stock model under `fully_shard`, and under `parallelize_module`
+with its own plan, on as many processes, with the same tokens in each update, fused AdamW and clipping.
 """
 
 import argparse

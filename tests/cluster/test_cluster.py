@@ -10,7 +10,16 @@ from pathlib import Path
 
 import pytest
 import sandbox
-from helpers import REPOSITORY, assert_same_training, assert_stopped_and_saved, command, last_step, updates, wait_for
+from helpers import (
+    REPOSITORY,
+    assert_same_training,
+    assert_stopped_and_saved,
+    command,
+    last_step,
+    make_tiny_bert,
+    updates,
+    wait_for,
+)
 from sandbox import held_in_mid_run, processes_of, starts, until, write_profile, write_recipe
 
 import trainnb
@@ -183,6 +192,20 @@ def test_restarts_and_a_chain(cluster, config, local, recipe, tmp_path, monkeypa
     )
     assert log.count("Resuming from update") == 3
     assert second.wait(600)["state"] == "finished"
+
+
+def test_a_mesh_across_both_nodes_is_requeued(cluster, config, recipe, tmp_path):
+    small = {"model": make_tiny_bert(tmp_path / "model", intermediate_size=32), "max_steps": 20}
+    job = config(overrides={"parallel.tensor": 2, "parallel.fsdp": True}, processes=2, **small)
+    run = trainnb.submit(recipe, config=job, nodes=2, cluster=write_profile(tmp_path, partition="scavenge"))
+    with held_in_mid_run(run, attempt=1):
+        cluster.slurm("scancel", "--batch", "--signal=USR1", run.job_id)
+        until(run, (run.path / ".control" / "stop.json").exists)
+    assert (run.wait(600)["state"], cluster.job(run.job_id, "RestartCnt")) == ("finished", "1")
+    assert "Resuming from update" in (run.path / "logs" / "batch.log").read_text()
+    assert [starts(run, rank)[-1][1] for rank in range(4)] == ["node1", "node1", "node2", "node2"]
+    assert run.summary["parallel"] == {"data": 2, "tensor": 2, "pipeline": 1, "context": 1, "fsdp": 2}
+    assert_same_training(run, trainnb.train(trainnb.load_job(config("one", processes=1, **small))))
 
 
 def assert_cancelled_for_good(cluster, run):

@@ -85,6 +85,7 @@ def test_megatron_gpt(read):
     assert [job.architecture[key] for key in ("model_type", "n_layer", "n_embd")] == ["gpt2", 2, 64]
     assert [source["weight"] for source in job.task.sources] == [0.7, 0.3] and warned(imported, ".bin and .idx")
     assert (job.task.max_length, job.global_batch_size, job.max_steps) == (32, 8, 9)
+    assert warned(read(f"{base} --load base --save new"), "cannot load") and not warned(imported, "cannot load")
     modern = (
         "--swiglu --normalization RMSNorm --position-embedding-type rope --group-query-attention --num-query-groups 2"
     )

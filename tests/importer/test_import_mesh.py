@@ -30,7 +30,7 @@ def test_a_size_that_the_model_cannot_take_is_a_warning(read):
         (f'torchrun --nproc_per_node 4 {TRAINER} --fsdp "full_shard auto_wrap"', True),
         (f"torchrun --nproc_per_node 4 {TRAINER} --fsdp hybrid_shard auto_wrap", 4),
         (f"torchrun --nproc_per_node 4 {TRAINER} --fsdp", True),
-        (f"torchrun --nproc_per_node 4 {TRAINER} --fsdp ''", False),
+        (f"torchrun --nproc_per_node 4 {TRAINER} --fsdp no_shard", False),
         (f"accelerate launch --use_fsdp --num_processes 4 {TRAINER}", True),
         (f"accelerate launch --config_file fsdp.yaml {TRAINER}", True),
     ],

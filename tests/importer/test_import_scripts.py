@@ -88,7 +88,7 @@ def test_launchers(read, launch, nodes, processes):
             "error: line 2: --global-batch-size 24 cannot be made",
         ),
         (
-            f"torchrun --nproc_per_node 6 {MEGATRON} --tensor-model-parallel-size 4",
+            f"torchrun --nproc_per_node 6 {MEGATRON} --tensor-model-parallel-size 4 --global-batch-size 12",
             "error: line 2: --tensor-model-parallel-size 4 needs a multiple",
         ),
         (
@@ -145,7 +145,7 @@ def test_launchers(read, launch, nodes, processes):
             "error: line 2: --per_device_train_batch_size 4 conflicts",
         ),
         (
-            f"echo '{{\"a\" 1}}' > ds.json\npython {MEGATRON} --deepspeed_config ds.json",
+            f"echo '{{\"a\" 1}}' > ds.json\npython {MEGATRON} --global-batch-size 2 --deepspeed_config ds.json",
             "error: line 2: ds.json, line 1: not valid JSON",
         ),
     ],
@@ -181,7 +181,7 @@ cat <<-END > ds.$SLURM_JOBID.json
 	{"train_batch_size": $GLOBAL, "zero_optimization": {"stage": $STAGE}, "bf16": {"enabled": true}}
 	END
 export LAUNCHER="python -u -m torch.distributed.run --nproc_per_node 8 --nnodes $SLURM_NNODES"
-export CMD="`pwd`/pretrain_gpt.py --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --lr 6e-5 \\
+export CMD="`pwd`/pretrain_t5.py --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --lr 6e-5 \\
   --micro-batch-size 2 --global-batch-size $GLOBAL --train-samples 51_200 \\
   --deepspeed --deepspeed_config ds.$SLURM_JOBID.json"
 clear; srun --jobid $SLURM_JOBID bash -c '$LAUNCHER --node_rank $SLURM_PROCID $CMD'"""

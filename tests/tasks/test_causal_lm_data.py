@@ -136,6 +136,30 @@ def test_blocks_of_text_train_on_every_token_once_and_keep_documents_apart(job, 
     assert set(rows.lengths(np.arange(len(rows) - 1))) == {16}
 
 
+def test_prompts_end_as_they_did_in_training(job):
+    template = (
+        TEMPLATES["renders the last turn differently"] + "{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
+    )
+    data = load(job([{"messages": chat("tide", "gull")}], {"task.chat_template": template}))
+    ((ids, targets),) = data.splits["train"].documents(0)
+    assert data.splits["train"].question(0).ids == ids[: targets.argmax()].tolist()
+    assert data.tokenizer.decode(ids[: targets.argmax()]).endswith("</think>\n")
+
+
+@pytest.mark.parametrize(("train", "held_out"), [("train", "validation"), ("corpus", "later")])
+def test_text_files_that_are_named_are_the_splits(train, held_out, model, tmp_path):
+    for name, word in {train: "tide ", held_out: "boat ", "notes": "gull "}.items():
+        (tmp_path / f"{name}.txt").write_text(word * 20)
+    data = load(causal_job(model, tmp_path, {"splits.train": train, "splits.validation": held_out}))
+    words = {
+        name: set(data.tokenizer.decode(ids, special=False).split())
+        for name, rows in data.splits.items()
+        for row in range(len(rows))
+        for ids, _ in rows.documents(row)
+    }
+    assert words == {"train": {"tide"}, "validation": {"boat"}} and len(data.splits["train"].documents(0)) == 1
+
+
 def test_a_mixture_keeps_its_shares_and_is_a_function_of_the_position(model, tmp_path):
     small, large = write_chats(tmp_path / "small", train=10), write_chats(tmp_path / "large", train=90)
     sources = [{"data": str(small), "weight": 3}, {"data": str(large), "weight": 1}]
@@ -171,6 +195,14 @@ def test_clean_chats_get_no_warning(job):
     [
         (chat("tide", "gull", "net", "pier")[1:], {}, "roles out of order", {}),
         (chat("tide<|im_end|>", "gull"), {}, "special token inside their text", {}),
+        (chat("", "gull"), {}, "an empty message from the user", {}),
+        ([*chat("tide"), {"role": "assistant", "content": "gull", "reasoning_content": "net"}], {}, "leaves out", {}),
+        (
+            [*chat("tide"), {"role": "assistant", "content": "gull", "train": False}],
+            {},
+            "no target",
+            {"without a target": 1},
+        ),
         (chat("tide"), {}, "have no target", {"without a target": 1}),
         (chat("tide", " "), {}, "have no target", {"without a target": 1}),
         (chat(LONG, "gull"), {}, "cut before their answer", {"too long": 1}),
@@ -208,6 +240,9 @@ def test_a_faulty_template_is_found(template, fault, job):
         (GOOD, {"task.chat_template": "{% if %}"}, "not valid Jinja"),
         (GOOD, {"task.max_length": 129}, "only 128 positions"),
         (GOOD, {"task.text_column": "body"}, "body"),
+        (GOOD, {"lora.rank": 2, "lora.targets": ["q_proj", "embed_tokens"]}, "'embed_tokens' matches none"),
+        (GOOD, {"lora.rank": 2, "lora.targets": ["lm_head"]}, "'lm_head' matches none"),
+        (GOOD, {"architecture": {"model_type": "gpt2", "n_embd": 30, "n_head": 4}}, "not a valid gpt2"),
         (GOOD, {"checkpoints.monitor": "chrf"}, "Set task.generate_examples"),
     ],
 )

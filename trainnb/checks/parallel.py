@@ -78,11 +78,8 @@ def _against_model(job: Job, config: Mapping[str, Any] | None) -> Iterator[Findi
                 if kind in job.task.parallel_kinds
                 else f"the task {job.task.kind}"
             )
-            yield Finding(
-                "error",
-                field,
-                f"{field}={size}, but there is no plan for splitting {what} so. Use 1; parallel.fsdp shards any model.",
-            )
+            message = f"{field}={size}, but there is no plan for splitting {what} so."
+            yield Finding("error", field, f"{message} Use 1; parallel.fsdp shards any model.")
         elif offered and (counts := {what: count for what, count in offered[kind].items() if isinstance(count, int)}):
             each = ""
             if kind == "context" and job.parallel.tensor > 1:  # It splits the heads that a tensor group has left.

@@ -6,6 +6,7 @@
 __all__ = ['check_lora', 'check_patterns']
 
 # %% ../../nbs/checks/tuning.ipynb #56963bdc
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -46,12 +47,15 @@ def check_patterns(job: Job, config: Mapping[str, Any] | None) -> Iterator[Findi
         return
     body = _BODIES.get(config.get("model_type", ""))
     shapes = {name.replace(".gamma", ".weight").replace(".beta", ".bias"): shape for name, shape in stored.items()}
-    linear = [name.removesuffix(".weight") for name, shape in shapes.items() if len(shape) == 2]
+    matrices = [name.removesuffix(".weight") for name, shape in shapes.items() if len(shape) == 2]
+    linear = [name for name in matrices if not re.search(r"(embed_(tokens|positions|in)|_embeddings|\bw[tp]e)$", name)]
+    # A head that shares the embeddings' weight is not stored, and cannot be adapted.
+    untied = [head for head in _HEADS if head not in ("lm_head", "proj_out")]
     heads = [f"{head}.{leaf}" for head in _HEADS for leaf in ("weight", "bias")]
     for field, patterns, names, added, what in (
         ("freeze", job.freeze, list(shapes), heads, "weights"),
         ("lora.modules_to_save", job.lora.modules_to_save, list(shapes), heads, "weights"),
-        ("lora.targets", job.lora.patterns or (), linear, _HEADS, "linear layers"),
+        ("lora.targets", job.lora.patterns or (), linear, untied, "linear layers"),
     ):
         possible = [f"{body or 'model'}.{name}" for name in (*names, *added)]
         for pattern in (one for one in patterns if not any(matches(name, [one]) for name in possible)):

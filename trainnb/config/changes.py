@@ -17,6 +17,7 @@ from pydantic import ValidationError
 
 from ..common.errors import TrainnbError, suggest
 from ..common.frames import is_table_object, store_tables
+from ..common.patterns import name_patterns
 from ..common.validation import explain
 from ..common.yaml_files import parse_yaml
 from .fields import Location, Section, marks, walk
@@ -70,8 +71,8 @@ def _from_text(value: Any, annotation: Any, path: str) -> Any:
     if annotation is Any and not bracketed:
         return value
     if not bracketed and _takes_only(annotation, tuple):
-        if re.fullmatch(r"[\w\s.,!?*\[\]-]*", value) and re.search(r"[*?\[]", value):  # Wildcards are not YAML.
-            return [item.strip() for item in value.split(",")]
+        if patterns := name_patterns(value):
+            return patterns
         value = "[" + re.sub(r"^\s*\((.*)\)\s*$", r"\1", value) + "]"
     try:
         return parse_yaml(value, path)

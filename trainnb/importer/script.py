@@ -73,7 +73,7 @@ _SHELL_LINE = re.compile(
     r"(?m)(^|; ?do |; ?then |&& )[ \t]*(#SBATCH\s|[A-Za-z_]\w*=\S|"
     r"(\S*/)?(export|source|module|set|cd|echo|srun|sbatch|torchrun|deepspeed|"
     r"accelerate|mpirun|mpiexec|python[\d.]*|bash|sh|singularity|apptainer|"
-    r"nohup|uv|conda|pip|wget|curl|git|mkdir|docker)[ \t]+[^=\s])"
+    r"trl|llamafactory-cli|lmf|nohup|uv|conda|pip|wget|curl|git|mkdir|docker)[ \t]+[^=\s])"
 )
 _OTHER_LANGUAGE = re.compile(
     r"(?m)^(import \w[\w., ]*$|from [\w.]+ import |def \w+\(.*:$|```|[{\[]\s*[\"{\n]|<[!?a-z]|[\w-]+:(\s|$))"

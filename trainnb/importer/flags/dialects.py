@@ -113,7 +113,7 @@ def _trackers(names: str) -> dict[str, bool]:
 
 def _sharding(text: str) -> dict[str, str]:
     """Such as `full_shard auto_wrap`."""
-    if re.search(r"no_shard|^(false|no|none)?$", text.strip(), re.I):
+    if re.search(r"no_shard|^(false|no|none)$", text.strip(), re.I):
         return {}
     return {"_fsdp": "node" if "hybrid" in text.lower() else "all"}
 

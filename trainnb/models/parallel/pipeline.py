@@ -76,7 +76,7 @@ class Stage:
         if not arrives:
             return input
         if torch.is_grad_enabled():
-            output, self._received = self._received.split([input.numel(), len(self._received) - input.numel()])
+            output, self._received = self._received[: input.numel()], self._received[input.numel() :]
             return output.view(input.shape)
         dist.recv(output := input.new_empty(input.shape, dtype=self.dtype), self.neighbour(-1), self.group.processes)
         return output

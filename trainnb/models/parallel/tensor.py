@@ -63,7 +63,7 @@ def _row_with_bias(layer: Any, size: int, input: Tensor) -> Tensor:
 
 
 class TensorSplit:
-    """Changes a model on the meta device to compute on this worker's pieces. Parameters are cut when they are filled."""
+    """Has a model on the meta device compute on this worker's pieces. Parameters are cut when they are filled."""
 
     def __init__(self, model: nn.Module, plan: Mapping[str, Style], group: Group) -> None:
         self.group = group
@@ -99,7 +99,8 @@ class TensorSplit:
         module.vocabulary = split = Vocabulary(self.group, len(module.weight))
         self.dims |= dict.fromkeys(module.parameters(), 0)
         if looks_up := isinstance(module, nn.Embedding):
-            module.padding_idx = split.own.index(module.padding_idx) if module.padding_idx in split.own else None
+            padding = module.padding_idx
+            module.padding_idx = padding - split.own.start if padding is not None and padding in split.own else None
         module.forward = partial(_look_up if looks_up else _predict, split, module.forward)
 
     def _split_linear(self, name: str, module: Any, style: Style) -> None:

@@ -52,6 +52,13 @@ _FAULTS: dict[str, tuple[Literal["warning", "note"], str, str, str]] = {
         "The model reads it as that token, which may end a turn or start another. Remove it: trainnb applies the chat "
         "template itself, to messages or to a prompt and its completion.",
     ),
+    "left_out": (
+        "warning",
+        "task.chat_template",
+        "have a part that the chat template leaves out",
+        "The model is not trained on it. To keep it, use a template that shows it, or put it into the message's text.",
+    ),
+    "no_prompt": ("warning", "data", "have an empty message from the user", "Check the columns, or remove the rows."),
     "separator": ("note", "data", "have the end-of-text token inside their text", "It is trained on as that token."),
 }
 

@@ -23,7 +23,7 @@ def can_pack(config: Mapping[str, Any]) -> bool:
     return config.get("model_type") in FAMILIES and not unusual and not kinds & {"dynamic", "longrope"}
 
 # %% ../../../nbs/tasks/causal_lm/families.ipynb #bddde0ee
-WITHOUT_TENSOR_PLAN = ("gpt2", "mixtral", "qwen3_moe")
+WITHOUT_TENSOR_PLAN = ("gpt2",)
 
 
 def splittable(config: Mapping[str, Any]) -> dict[str, dict[str, int]]:

@@ -44,7 +44,7 @@ class MeshUpdate:
         self.masters = {
             name: nn.Parameter(local(one.parameter)) for name, one in pieces.items() if one.parameter is not None
         }
-        self._pieces = {self.masters[name]: pieces[name] for name in self.masters}
+        self._pieces: dict[Tensor, Piece] = {self.masters[name]: pieces[name] for name in self.masters}
         self._spare = nn.Parameter(torch.zeros(1, device=device.torch))
         every = nn.ParameterList([*self.masters.values(), self._spare])
         self.optimizer = make_optimizer(parameter_groups(every, job, fused=device.fused_optimizer), job)

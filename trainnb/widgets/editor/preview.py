@@ -59,11 +59,12 @@ def _memory_bars(check: Check) -> str:
 
 
 def mesh_html(mesh: MeshShape) -> str:
-    """A row for each stage, and a square for each worker. A tensor group's squares touch, and a replica has one colour."""
+    """A row for each stage, a square for each worker. A tensor group's squares touch; a replica has one colour."""
     shown = min(mesh.data, 8)
 
     def replica(number: int) -> str:
-        square = f'<span style="display:inline-block;width:10px;height:10px;margin:1px;background:hsl({210 + 47 * number},55%,60%)"></span>'
+        style = f"display:inline-block;width:10px;height:10px;margin:1px;background:hsl({210 + 47 * number},55%,60%)"
+        square = f'<span style="{style}"></span>'
         return f'<span style="margin-right:6px">{square * min(mesh.tensor, 16)}</span>' * min(mesh.context, 8)
 
     row = "".join(map(replica, range(shown))) + f"and {mesh.data - shown:,} more replicas" * (mesh.data > shown)

@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from ...common.errors import TrainnbError
+from ...common.patterns import name_patterns
 from ...common.yaml_files import dump_yaml, parse_yaml
 from ...config.display import format_value
 
@@ -67,6 +68,8 @@ def from_text(path: str, field: FieldInfo, text: str) -> Any:
     if _kinds(field) == {str} and not text.startswith('"'):
         return text
     if _kinds(field) == {tuple} and not is_block(field) and not text.startswith("["):
+        if patterns := name_patterns(text):
+            return patterns
         text = f"[{text}]"
     try:
         return parse_yaml(text, path)

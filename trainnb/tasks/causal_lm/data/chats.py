@@ -104,6 +104,10 @@ def _message(given: Any, what: str) -> Message:
     if name == "function_call":
         calls, content = content, ""
     message = {"role": _ROLES[name], "content": as_text(content or "" if calls else content, f"the content of {what}")}
+    if given.get("train", given.get("training")) is False:
+        given["weight"] = 0
+    if given.get("weight", 1) not in (0, 1):
+        raise Malformed(f"{what} has the weight {given['weight']!r:.20}; a message is trained on (1) or not (0)")
     message |= {key: given[key] for key in _KEPT if key in given}
     return message | ({"tool_calls": _tool_calls(calls, f"the tool call of {what}")} if calls else {})
 

@@ -11,7 +11,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -94,7 +94,7 @@ def _store(tables: Sequence[Table], settings: Settings, encoder: Encoder, readin
         None if text else [tokenizer.template and tokenizer.template.source, encoder.stop_ids, encoder.system_prompt]
     )
     files = [[table.key, reading.key(table.files)] for table in tables]
-    key = [1, files, repr(columns), tokenizer.folder.name, version("tokenizers"), chats]
+    key = [2, files, repr(columns), tokenizer.folder.name, version("tokenizers"), chats]
     reading.recall(folder := cached("lm-tokens", key, build))
     return Store(folder, title)
 
@@ -169,6 +169,15 @@ def _check_ids(store: Store, size: int) -> None:
         raise TrainnbError(f"{message} {advice}", field="task.tokenizer")
 
 
+def _as_trained(tokenizer: ChatTokenizer, stores: Sequence[Store]) -> ChatTokenizer:
+    """If most answers were trained after the template's lead-in, prompts get it too."""
+    led = sum(store.facts["faults"].get("lead_in", [0])[0] for store in stores)
+    rows = sum(store.facts["rows"] for store in stores if not store.facts["text"])
+    if tokenizer.template is None or 2 * led <= rows:
+        return tokenizer
+    return replace(tokenizer, template_setting=tokenizer.template.with_lead_in())
+
+
 def load(job: Job) -> Prepared:
     """The job's data. No weights are fetched."""
     settings, sources, model = job.settings(Settings), _sources(job), model_facts(job)
@@ -193,6 +202,8 @@ def load(job: Job) -> Prepared:
             Finding(one.level, one.field, of_source(source["data"], sources) + one.message) for one in reading.findings
         ]
     splits, fingerprints = {}, {}
+    tokenizer = _as_trained(tokenizer, [part.store for _, part in found.get("train", ())])
+    encoder = replace(encoder, tokenizer=tokenizer)
     for name, chosen in found.items():
         selections, parts = zip(*chosen, strict=True)
         kept = limited(parts, selections[0].limit, selections[0].subset_seed)

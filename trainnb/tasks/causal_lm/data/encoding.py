@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ....common.errors import TrainnbError
 from .chats import Chat, Malformed, as_text, misplaced_role, read_chat
-from .template import Span
+from .template import Span, left_out
 from .tokenizer import ChatTokenizer
 
 # %% ../../../../nbs/tasks/causal_lm/data/encoding.ipynb #2023e28b
@@ -81,11 +81,17 @@ class Encoder:
             example.faults["no_target"] = "it has no answer, or an empty one"
             return
         for number, message in enumerate(chat.messages, 1):
+            if message["role"] == "user" and not message["content"].strip():
+                example.faults.setdefault("no_prompt", f"message {number} is empty")
             if found := self._special.search(message["content"]):
                 example.faults.setdefault("special", f"message {number} ({message['role']}) has {found[0]}")
         if template:
             example.text, example.spans = template.spans(chat)
             as_text(example.text, "a tool call or a message's reasoning")
+            if lost := left_out(chat, example.text):
+                example.faults["left_out"] = lost
+            if template.lead_in and example.text[: example.spans[-1][0]].endswith(template.lead_in):
+                example.faults["lead_in"] = ""
             if not any(stop > start for start, stop in example.spans):
                 raise Malformed("the chat template leaves out its answers")
         elif "messages" in values or [message["role"] for message in chat.messages] != ["user", "assistant"]:

@@ -10,6 +10,7 @@ import json
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,11 @@ def _described(config: dict[str, Any], name: str, field: str) -> dict[str, Any]:
     if isinstance(heads, int) and isinstance(shared, int) and (shared < 1 or heads % shared):
         message = f"{name} has num_attention_heads={heads} and num_key_value_heads={shared}, which does not divide it."
         raise TrainnbError(message, field=field)
+    try:
+        with import_module("torch").device("meta"):
+            modeling_auto.AutoModelForCausalLM.from_config(whole)
+    except (ValueError, AssertionError) as error:
+        raise TrainnbError(f"{name} is not a valid {kind}: {' '.join(str(error).split())}", field=field) from None
     usual = CONFIG_MAPPING[kind]()
     return {
         "vocab_size": text.vocab_size,

@@ -80,12 +80,19 @@ def source_tables(data: str, settings: Settings, reading: Reading) -> dict[str, 
         if named or (len(found) == 1 and not texts) or all(map(usual_split, found)):
             return table_splits(data, reading)
     used = choose_files(texts or tables, reading)
-    splits = splits_by_name(path, used)
+    # A file that the job names, or that is called just `train`, is that split by itself.
+    stems = {file: file.name.lower().removesuffix(".gz").rpartition(".")[0] for file in used}
+    by_stem = {name: [file for file in used if stems[file] == name] for name in (*reading.named, "train")}
+    named_files = {name: own for name, own in by_stem.items() if len(own) == 1}
+    splits = splits_by_name(path, [file for file in used if stems[file] not in named_files])
+    splits |= {name: own + splits.get(name, []) for name, own in named_files.items()}
+    if "train" in named_files and (rest := splits.pop("", None)):
+        reading.warn(f"{len(rest):,} file(s) beside {splits['train'][0].name} are not trained on: {some_names(rest)}.")
     if others := sorted(set(files).difference(used)):
         reading.warn(f"{len(others):,} file(s) are not read: {some_names(others)}. Unpack, convert or move them.")
     if "" in splits:
         splits["train"] = sorted(splits.get("train", []) + splits.pop(""))
-    if held := [file for name in splits if name != "train" for file in splits[name]]:
+    if held := [file for name in splits if name != "train" and name not in named_files for file in splits[name]]:
         reading.note(f"Not trained on, since they are named for validation or test: {some_names(held)}.")
     return {name: _joined(name, own, settings.documents if texts else None) for name, own in splits.items()}
 

@@ -74,11 +74,16 @@ def _columns(entry: Mapping[str, Any], *, raw_text: bool) -> dict[str, Any]:
 
 def _lost(entry: Mapping[str, Any]) -> list[str]:
     """What the entry asks for and a job cannot do."""
-    columns = [f"the column of {key}" for key in _mapping(entry, "columns") if key not in _KEPT]
+    columns = [
+        f"the column of {key}"
+        for key, name in _mapping(entry, "columns").items()
+        if key not in _KEPT and (key, name) not in _FOUND_BY_NAME
+    ]
     tags = ["its own tags"] * any(tag not in _TAGS for tag in _mapping(entry, "tags").values())
     return [*columns, *tags, *(key for key in ("num_samples", "folder", "ranking") if entry.get(key))]
 
 
+_FOUND_BY_NAME = (("tools", "tools"), ("history", "history"))
 _KEPT = ("prompt", "query", "response", "system", "messages")
 
 

@@ -175,9 +175,10 @@ def adapt(script: Script) -> None:
         note_attention(script)
     if script.stated("_rampup"):
         script.report("warning", "global_batch_size", "the job's batch has its full size from the start.", "_rampup")
-    if script.value("_finetune"):
+    load, save = (script.call.flags.get(name) for name in ("load", "save"))
+    if script.value("_finetune") or load and load.rstrip("/") != (save or "").rstrip("/"):
         message = "the job cannot load Megatron's weights, and starts from new ones. Convert them, and set model."
-        script.report("warning", "model", message, "_finetune")
+        script.report("warning", "model", message, "_finetune" if script.value("_finetune") else "_resume")
     for decay, length in (("_lr_decay_iters", "max_steps"), ("_lr_decay_samples", "_train_samples")):
         if script.count(decay) not in (None, script.count(length)) and script.value("schedule.decay") != "none":
             message = "the script's decay does not end with its run. The job's ends with its last update."

@@ -40,6 +40,7 @@ def _mixture(text: str) -> dict[str, Any]:
 FLAGS = {
     **each("datasets dataset_mixture dataset_mixer", Meaning(_mixture, ["_mixture"])),
     "dataset_text_field": Meaning(lambda name: {} if name == "messages" else {"task.text_column": name}),
+    "model_name": text("model"),
     "dataset_test_split": text("_held_out"),
     "test_split_size": to("splits.validation_fraction"),
     "max_length": Meaning(
