@@ -22,7 +22,7 @@ TEMPLATES = {
     "has generation markers": TURNS + "<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}{% generation %}"
     "{{ m.content }}<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}",
     "renders the last turn differently": TURNS
-    + "<|im_start|>{{ m.role }}\n{% if loop.last %}<think></think>\n{% endif %}"
+    + "<|im_start|>{{ m.role }}\n{% if loop.last and m.role == 'assistant' %}<think></think>\n{% endif %}"
     "{{ m.content }}<|im_end|>\n{% endfor %}",
 }
 

@@ -58,7 +58,8 @@ def _against_workers(job: Job, layout: Layout) -> Iterator[Finding]:
     if workers % wanted.replica:
         sizes = [kind for kind in KINDS if getattr(wanted, kind) > 1]
         product = " x ".join(f"parallel.{kind}={getattr(wanted, kind)}" for kind in sizes)
-        advice = f"Use a multiple of {wanted.replica} workers, or sizes that multiply to one of {_listed(divisors(workers))}."
+        fitting = _listed(divisors(workers))
+        advice = f"Use a multiple of {wanted.replica} workers, or sizes that multiply to one of {fitting}."
         yield Finding("error", f"parallel.{sizes[0]}", f"{product} does not divide {there}. {advice}")
     elif (copies := workers // wanted.tensor // wanted.pipeline) % (wanted.fsdp or 1):
         message = f"parallel.fsdp={wanted.fsdp} does not divide the {copies} workers that hold the same weights."

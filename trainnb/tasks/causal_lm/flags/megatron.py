@@ -176,7 +176,8 @@ def adapt(script: Script) -> None:
     if script.stated("_rampup"):
         script.report("warning", "global_batch_size", "the job's batch has its full size from the start.", "_rampup")
     load, save = (script.call.flags.get(name) for name in ("load", "save"))
-    if script.value("_finetune") or load and load.rstrip("/") != (save or "").rstrip("/"):
+    elsewhere = load and save and load.rstrip("/") != save.rstrip("/")
+    if script.value("_finetune") or elsewhere or "no_load_optim" in script.call.flags:
         message = "the job cannot load Megatron's weights, and starts from new ones. Convert them, and set model."
         script.report("warning", "model", message, "_finetune" if script.value("_finetune") else "_resume")
     for decay, length in (("_lr_decay_iters", "max_steps"), ("_lr_decay_samples", "_train_samples")):
