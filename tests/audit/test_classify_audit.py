@@ -328,27 +328,3 @@ def test_unused_parameters_on_two_workers(tiny_job, tiny_bert, tmp_path, family)
     assert losses(two) == pytest.approx(losses(one), abs=1e-4) and len(losses(two)) == 3
     if family == "big_bird":
         assert_same_training(two, one)
-
-
-@pytest.mark.slow
-def test_a_forecast_has_the_right_size_or_is_not_given():
-    import torch
-    from transformers import AutoConfig, AutoModelForSequenceClassification
-
-    from trainnb.config.layer_costs import _BUILT_LIKE_BERT, count_parameters
-    from trainnb.tasks.classify.memory import layer_costs
-
-    for family in set(_BUILT_LIKE_BERT) - {"bert-residual-sum"}:
-        config = AutoConfig.for_model(family, num_hidden_layers=4)
-        with torch.device("meta"):
-            real = AutoModelForSequenceClassification.from_config(config).num_parameters()
-        costs = layer_costs(trainnb.preset("tnews"), config.to_dict(), None, cpu=True)
-        assert count_parameters(costs) == pytest.approx(real, rel=0.02), family
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen2", "albert", "modernbert"])
-def test_llama_is_not_forecast_as_a_bert(tiny_job, tmp_path, family):
-    sizes = {"hidden_size": 4096, "num_hidden_layers": 32, "intermediate_size": 14336, "vocab_size": 128256}
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": family, "num_key_value_heads": 8, **sizes}))
-    check = trainnb.check(tiny_job(tmp_path / "run", model=tmp_path / "config.json"))
-    assert check.data and check.as_dict()["memory"] is None

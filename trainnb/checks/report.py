@@ -190,7 +190,8 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
             )
     found.add(check_parallel(job, layout, config))
     memory, costs = None, optional_task_module(job.task.kind, "memory")
-    config = data and data[0].config or config
+    if data and (config := data[0].config or config):
+        config = config | data[0].sizes
     with found.catching("cluster"):
         for phase in phases(sized) if read_data and config and costs and hasattr(costs, "measure") else ():
             costs.measure(phase, config)  # type: ignore[union-attr]
@@ -199,7 +200,8 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
         found.add(check_memory(sized, layout, config, data) if memory and not memory.fits() else ())
     storage = storage_of(job, memory.need) if memory and job.max_steps != 0 else None
     plan = make_plan(sized, layout, [summary.rows.get("train") for summary in data])
-    if memory and getattr(costs, "COUNTS_EXACTLY", False):
+    counts_exactly = getattr(costs, "counts_exactly", None)
+    if memory and counts_exactly and counts_exactly(sized, config, with_data=bool(data)):
         plan = replace(plan, parameters=memory.need.parameters)
     found.add([*check_arithmetic(job, plan), *check_rates(job), *check_unused(job), *check_selection(job, plan)])
     found.add([*check_lora(job), *check_patterns(job, config)])

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TOKENS_A_SECOND', 'LayerCost', 'count_parameters', 'linear_size', 'feed_forward_size', 'attention_size',
-           'has_dropout', 'bert_splits', 'bert_costs']
+           'has_dropout', 'is_plain_bert', 'bert_splits', 'bert_costs']
 
 # %% ../../nbs/config/layer_costs.ipynb #ed6d1dcf
 from collections.abc import Iterable, Mapping
@@ -63,17 +63,18 @@ TOKENS_A_SECOND = 8
 
 # %% ../../nbs/config/layer_costs.ipynb #65dae3c4
 _BERTS = ("bert", "megatron-bert", "roberta", "xlm-roberta", "camembert")
-_BUILT_LIKE_BERT = (
-    *("bert-residual-sum", "big_bird", "data2vec-text", "deberta-v2", "electra", "ernie", "mpnet"),
-    *("roberta-prelayernorm", "xlm-roberta-xl"),
-)
+
+
+def is_plain_bert(config: Mapping[str, Any]) -> bool:
+    """Whether this encoder has the fast path, and exactly the parameters that `bert_costs` counts."""
+    absolute = config.get("position_embedding_type") in (None, "absolute") and not config.get("is_decoder")
+    return absolute and config.get("model_type", "bert") in _BERTS
 
 
 def bert_splits(config: Mapping[str, Any]) -> dict[str, dict[str, int]]:
     """What a tensor group's size must divide, for the encoders that have the fast path."""
     counts = {"heads": config.get("num_attention_heads", 12), "inner columns": config.get("intermediate_size", 3072)}
-    absolute = config.get("position_embedding_type") in (None, "absolute") and not config.get("is_decoder")
-    return {"tensor": counts} if absolute and config.get("model_type", "bert") in _BERTS else {}
+    return {"tensor": counts} if is_plain_bert(config) else {}
 
 
 def bert_costs(
@@ -81,8 +82,7 @@ def bert_costs(
 ) -> list[LayerCost] | None:
     """The embeddings and layers of an encoder, for a row of `tokens` of which a head will `read` some."""
     family = config.get("model_type", "bert")
-    sized = {"hidden_size", "num_hidden_layers", "intermediate_size", "vocab_size"} <= set(config)
-    if not (family in _BERTS or (family in _BUILT_LIKE_BERT and sized)):
+    if family not in (*_BERTS, "bert-residual-sum"):
         return None
     width, inner = config.get("hidden_size", 768), config.get("intermediate_size", 3072)
     masks = 2 * width * has_dropout(job, config, "hidden_dropout_prob", 0.1)
@@ -100,10 +100,7 @@ def bert_costs(
         return LayerCost(size, kept, masks * read, scores * read, boundary=width * tokens, count=count)
 
     table = vocabulary + config.get("max_position_embeddings", 512) + config.get("type_vocab_size", 2)
-    narrow = config.get("embedding_size") or width  # ELECTRA's are projected up to the width.
-    embeddings = LayerCost(
-        (table + 2) * narrow + (narrow != width) * linear_size(narrow, width), width * tokens, masks / 2 * tokens
-    )
+    embeddings = LayerCost((table + 2) * width, width * tokens, masks / 2 * tokens)
     return [
         embeddings,
         layer(config.get("num_hidden_layers", 12) - 1, tokens),

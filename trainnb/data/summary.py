@@ -34,6 +34,8 @@ class DataSummary:
     """The 0th to 100th percentile of a training row's length, in tokens or hundredths of a second; empty if unknown."""
     config: dict[str, Any] | None = None
     """The model's configuration, if the data completes it, as with the size of a new vocabulary."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """Or only the entries of it that the data settles, such as `num_labels`."""
 
 
 class TaskData(Protocol):

@@ -200,12 +200,13 @@ def audit(job: Job, splits: dict[str, SplitRows]) -> list[Finding]:
 
 def inspect(job: Job) -> DataSummary:
     """Check every row that the job may use."""
-    splits, _, findings = _checked(job)
+    splits, classes, findings = _checked(job)
     return DataSummary(
         rows={name: split.size for name, split in splits.items()},
         fingerprints={name: split.fingerprint() for name, split in splits.items()},
         findings=(*findings, *check_model(job), *audit(job, splits)),
         lengths=typical_lengths(job, next(iter(splits.values())).examples()),
+        sizes={"num_labels": len(classes.labels)},
     )
 
 # %% ../../../nbs/tasks/classify/prepare.ipynb #c28bfe7e

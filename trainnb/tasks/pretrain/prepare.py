@@ -143,14 +143,16 @@ def inspect(job: Job) -> DataSummary:
     """Check every row that the job may use."""
     if job.model and Path(job.model).exists() and not (job.init_from or job.branch_from):
         weights_source(job)
-    source = load(job).source
+    source = (data := load(job)).source
     findings = [*mistyped_keys(job), *source.findings, *audit(job, source)]
     if job.data is None:
         findings.append(Finding("note", "data", "No data was given, so this uses the embedded, model-written sample."))
     rows = {name: source.rows(name) for name in source.spans}
     lengths = [len(example.ids) for example in _first(source, next(iter(rows)), 1000)]
     percentiles = tuple(np.percentile(lengths, range(101), method="higher").tolist())
-    return DataSummary(rows, source.fingerprints, findings=tuple(dict.fromkeys(findings)), lengths=percentiles)
+    return DataSummary(
+        rows, source.fingerprints, findings=tuple(dict.fromkeys(findings)), lengths=percentiles, config=data.config
+    )
 
 
 def prepare(job: Job) -> Prepared:
