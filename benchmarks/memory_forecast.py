@@ -1,13 +1,15 @@
 """The memory forecast beside the measured peak of real workers on the CPU.
 
-    python benchmarks/memory_forecast.py TNEWS_FOLDER [--cases NAME...]
+    python benchmarks/memory_forecast.py TNEWS_FOLDER [--cases NAME...] [--draw SEED]
 
 The peak is a worker's greatest resident memory, less that of a worker with a minute model under the same engine.
 Speech is noise of a fixed length, and every model has random weights: neither changes what memory is needed.
+`--draw` takes ten cases of random sizes, in place of those on which the forecast was fitted.
 """
 
 import argparse
 import json
+import random
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -35,16 +37,26 @@ def write_speech(folder: Path) -> Path:
     return folder / "train.jsonl"
 
 
-def make_cases(scratch: Path, tnews: Path) -> dict[str, trainnb.Job]:
+def other(family: str, layers: int, width: int) -> dict:
+    """Sizes by their usual names, which each configuration maps to its own."""
+    heads = {"num_attention_heads": width // 64, "num_key_value_heads": 2, "head_dim": 64}
+    own = {"mixtral": {"num_local_experts": 4, "intermediate_size": 2 * width}, "distilbert": {"hidden_dim": 4 * width}}
+    return bert(layers, width) | {"model_type": family, "pad_token_id": 0} | heads | own.get(family, {})
+
+
+def make_cases(scratch: Path, tnews: Path, seed: int | None) -> dict[str, trainnb.Job]:
     vocabulary = model_folder("google-bert/bert-base-chinese", weights=False) / "vocab.txt"
     speech = write_speech(scratch / "speech")
 
     def classify(
-        layers: int, width: int, batch: int, overrides: dict | None = None, **parameters: object
+        layers: int, width: int, batch: int, overrides: dict | None = None, family: str = "bert", **parameters: object
     ) -> trainnb.Job:
-        folder = scratch / f"bert-{layers}-{width}"
+        folder = scratch / f"{family}-{layers}-{width}"
         folder.mkdir(exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(bert(layers, width)))
+        (folder / "config.json").write_text(
+            json.dumps(bert(layers, width) if family == "bert" else other(family, layers, width))
+        )
+        (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "BertTokenizer"}))
         (folder / "vocab.txt").write_bytes(vocabulary.read_bytes())
         job = trainnb.preset("tnews", data=tnews, model=folder / "config.json", max_train_examples=2000)
         return trainnb.change(job, overrides, global_batch_size=batch, **parameters)
@@ -57,7 +69,34 @@ def make_cases(scratch: Path, tnews: Path) -> dict[str, trainnb.Job]:
             trainnb.preset("bert-tiny"), changes | (overrides or {}), global_batch_size=batch, **parameters
         )
 
+    def causal(family: str, layers: int, width: int, batch: int, overrides: dict | None = None) -> trainnb.Job:
+        changes = {"architecture": other(family, layers, width), "task.max_length": 128, "global_batch_size": batch}
+        return trainnb.preset("gpt-tiny", overrides=changes | (overrides or {}))
+
     recompute = {"activation_checkpointing": True}
+    if seed is not None:
+        draw = random.Random(seed)
+
+        def sizes(*batches: int) -> tuple[int, int, int]:
+            return draw.randint(4, 8), draw.choice([512, 640, 768]), draw.choice(batches)
+
+        return {
+            "baseline": classify(1, 8, 2),
+            **{
+                f"classify-{name}": classify(*sizes(16, 32, 48), family=name)
+                for name in ("distilbert", "deberta-v2", "llama")
+            },
+            "classify-bert": classify(*sizes(32, 64, 96)),
+            "pretrain": pretrain(*sizes(8, 12, 16)),
+            **{f"causal-{name}": causal(name, *sizes(4, 8, 12)) for name in ("llama", "gpt2", "mixtral")},
+            "causal-qwen3-recompute": causal("qwen3", *sizes(8, 12, 16), recompute),
+            "whisper": trainnb.preset(
+                "whisper-tiny",
+                data=speech,
+                global_batch_size=draw.randint(3, 6),
+                overrides={"task.shorten_encoder": False},
+            ),
+        }
     return {
         "baseline": classify(1, 8, 2),
         "baseline-deepspeed": classify(1, 8, 2, zero_stage=1),
@@ -87,6 +126,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tnews", type=Path)
     parser.add_argument("--cases", nargs="*")
+    parser.add_argument("--draw", type=int)
     parser.add_argument(
         "--keep", type=Path, help="Keep the runs in this folder; those that are there are not repeated."
     )
@@ -104,7 +144,7 @@ def main() -> None:
         }
         jobs = {
             name: trainnb.change(job, {**short, "run_dir": scratch / f"run-{name}"})
-            for name, job in make_cases(scratch, arguments.tnews).items()
+            for name, job in make_cases(scratch, arguments.tnews, arguments.draw).items()
             if name.startswith("baseline") or name in (arguments.cases or [name])
         }
         with ThreadPoolExecutor(2) as pool:
@@ -122,7 +162,7 @@ def main() -> None:
                     row | {"measured, MiB": measured / 2**20, "error": f"{need.host.total / measured - 1:+.0%}"}
                 )
     print(machine(), table(rows), sep="\n\n")
-    print(f"\nBaselines: {peaks['baseline'] >> 20} MiB, and {peaks['baseline-deepspeed'] >> 20} MiB with DeepSpeed")
+    print(*(f"\n{name}: {peak >> 20} MiB" for name, peak in peaks.items() if name.startswith("baseline")))
 
 
 if __name__ == "__main__":

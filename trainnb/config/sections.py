@@ -54,6 +54,10 @@ class TaskSettings(Section):
         """The `parallel_kinds` that this model has, each with the counts that its size must divide."""
         return {}
 
+    def length_pool(self) -> int | None:
+        """Among how many updates' rows those of like length are brought together; None for any number."""
+        return None if self.batches_by_length else 1
+
     def for_later_phases(self, data: str | None) -> dict[str, Any]:
         """What later phases inherit beyond the fields themselves, by dotted path. `data` is the first phase's."""
         return {}

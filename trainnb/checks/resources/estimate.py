@@ -164,9 +164,9 @@ def estimate(
     """
     micro, length = plan.micro_batch_size, None
     if lengths:
-        # Padding, and batches of like length, make a whole micro-batch as long as the longest row.
-        padded = job.task.batches_by_length or job.fixed_shapes or not job.fast_path
-        length = max(lengths) if padded else heaviest_length(lengths, micro, plan.accumulation_steps)
+        # Padding makes a whole micro-batch as long as its longest row.
+        pool = None if job.fixed_shapes or not job.fast_path else job.task.length_pool()
+        length = heaviest_length(lengths, micro, plan.accumulation_steps * pool) if pool else max(lengths)
     layers = model_layers(job, config, length, cpu=cpu)
     if layers is None:
         return None

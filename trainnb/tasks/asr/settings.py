@@ -59,6 +59,9 @@ class Settings(AudioSettings):
     spec_augment: SpecAugment = SpecAugment()
     decoding: Decoding = Decoding()
 
+    def length_pool(self) -> int:
+        return self.length_pool_batches
+
     @model_validator(mode="after")
     def _decode_what_is_trained(self) -> Self:
         if self.ctc_weight in (0, 1) and self.decoding.ctc_weight != self.ctc_weight:
