@@ -103,12 +103,12 @@ def test_every_task_is_proved_and_measured(tmp_path):
     ended, results = command(tmp_path, "--minutes", "20")
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert list(results) == ["classify", "pretrain", "causal_lm", "asr", "whisper"]
-    for name, result in results.items():
+    for result in results.values():
         gradients, ours, trainer, compiled = result["stages"].values()
         assert gradients["fp32"]["gradient"] < 1e-4 < gradients["bf16"]["gradient"]
         assert 0 < ours["resumed_from"] < ours["killed_at"] and ours["repeated_loss_change"] == 0
         assert min(ours["utilisation"], ours["peak_bytes"], trainer["trainnb_ratio"]) > 0
-        assert name == "causal_lm" or ours["forecast_bytes"] > 0
+        assert ours["forecast_bytes"] > 0
         assert compiled["trainnb_ratio"] > 0 and compiled["recompiles"] <= 3
     # Whisper's two kinds of layer are one function to torch, so here the count must show.
     assert results["whisper"]["stages"]["compiled"]["recompiles"] > 0

@@ -130,7 +130,8 @@ class Reader:
     def train(self, job):
         assert (job.nodes or 1) * (job.processes or 1) <= 2, "A full-size job cannot be trained here"
         brief = {"max_steps": 0 if job.max_steps == 0 else 2, "max_eval_examples": 4, "cluster": None}
-        self.latest = self.real_train(trainnb.change(job, nodes=1, processes=1, device="cpu", **brief))
+        processes = job.processes if job.parallel.used else 1
+        self.latest = self.real_train(trainnb.change(job, nodes=1, processes=processes, device="cpu", **brief))
         self.namespace["run"] = self.latest
         return self.latest
 

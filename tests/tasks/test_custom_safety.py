@@ -63,6 +63,21 @@ def test_a_random_collate_resumes_exactly(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_recurrent_model_learns_and_resumes(tmp_path):
+    class Recurrent(line()):
+        def model(self):
+            return torch.nn.LSTM(1, 4)
+
+        def loss(self, model, batch):
+            return (model(batch["x"][None])[0][0].sum(1, keepdim=True) - batch["y"]).square().sum()
+
+    whole = trainnb.train(attach(Recurrent, tmp_path / "whole"))
+    early = trainnb.train(attach(Recurrent, tmp_path / "parts", max_steps=2)).summary["eval"]
+    assert_identical(trainnb.train(attach(Recurrent, tmp_path / "parts")), whole)
+    assert whole.summary["eval"]["loss"] < early["loss"]
+
+
+@pytest.mark.slow
 def test_row_generators_draw_the_same_on_any_layout(tmp_path):
     class Noisy(line()):
         def collate(self, examples):

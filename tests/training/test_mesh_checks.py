@@ -16,6 +16,8 @@ def check(preset="gpt-tiny", processes=4, more=None, **sizes):
 
 
 GPT2 = {"architecture": {"model_type": "gpt2", "n_layer": 2, "n_head": 2, "n_embd": 16, "vocab_size": 300}}
+UNSAID = {"architecture": {"model_type": "gpt2", "n_head": 2, "n_embd": 16, "vocab_size": 300}}
+HEAD = {"lora": {"rank": 2, "targets": ["q_proj", "lm_head"]}}
 
 
 @pytest.mark.parametrize(
@@ -25,6 +27,7 @@ GPT2 = {"architecture": {"model_type": "gpt2", "n_layer": 2, "n_head": 2, "n_emb
         (dict(tensor=4), "parallel.tensor", "2 key-value heads. These sizes would work: 1, 2."),
         (dict(tensor=2, context=2), "parallel.context", "1 key-value heads of each worker in a tensor group"),
         (dict(pipeline=4), "parallel.pipeline", "2 layers. These sizes would work: 1, 2."),
+        (dict(processes=5, pipeline=5, more=UNSAID), "parallel.pipeline", "12 layers"),
         (dict(fsdp=3), "parallel.fsdp", "one of 1, 2, 4"),
         (dict(fsdp=True, more={"zero_stage": 2}), "zero_stage", "Set zero_stage to off"),
         (dict(fsdp=True, more={"compile": True}), "compile", "Set compile to false"),
@@ -36,6 +39,25 @@ GPT2 = {"architecture": {"model_type": "gpt2", "n_layer": 2, "n_head": 2, "n_emb
 )
 def test_what_cannot_work_is_refused_with_what_would(arguments, field, words):
     assert [(error.field, words in error.message) for error in check(**arguments).errors] == [(field, True)]
+
+
+def test_an_adapter_on_a_split_head_is_refused():
+    assert "lora.targets" in [error.field for error in check(tensor=2, more=HEAD).errors]
+    assert "lora.targets" not in [error.field for error in check(fsdp=True, more=HEAD).errors]
+
+
+@pytest.mark.slow
+def test_a_tensor_group_is_forecast_to_hold_its_experts_whole():
+    sizes = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    mixtral = {"model_type": "mixtral", "intermediate_size": 4096, "num_local_experts": 4, **sizes}
+    experts = 2 * 4 * 3 * 16 * 4096
+    assert check(processes=2, tensor=2, more={"architecture": mixtral}).memory.need.host.weights > 4 * experts
+
+
+def test_the_planner_leaves_a_row_to_each_replica_in_every_phase():
+    checked = check(more={"later_phases": [{"global_batch_size": 2}]})
+    followed = [trainnb.check(trainnb.change(checked.job, option.settings)).errors for option in checked.layouts]
+    assert followed and not any(followed)
 
 
 def test_an_old_torch_is_refused(monkeypatch):

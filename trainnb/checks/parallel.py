@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..common.errors import Finding
+from ..common.patterns import matches
 from ..config.job import Job
 from ..config.plan import Layout
 from ..rundir.environment import installed_version
@@ -45,6 +46,9 @@ def _conflicts(job: Job) -> Iterator[Finding]:
             yield Finding(
                 "error", field, f"parallel cannot be used with {field}={str(getattr(job, field)).lower()}. {advice}"
             )
+    if job.parallel.tensor > 1 and any(matches(head, job.lora.patterns or ()) for head in ("lm_head", "embed_out")):
+        message = "lora.targets names the model's head, whose vocabulary parallel.tensor splits."
+        yield Finding("error", "lora.targets", f"{message} Leave it out, or use parallel.fsdp instead.")
     if version and job.cluster is None and tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TORCH_FOR_A_MESH:
         oldest = ".".join(map(str, OLDEST_TORCH_FOR_A_MESH))
         yield Finding(

@@ -15,6 +15,7 @@ from .parallel import check_parallel, divisors
 from .resources.capacity import Capacity
 from .resources.fit import Config, forecast, largest_micro, with_batches
 from ..common.formatting import size
+from ..config.changes import phases
 from ..config.job import Job
 from ..config.plan import Layout
 from ..config.sections import Parallel
@@ -38,7 +39,7 @@ class Option:
 
 
 def _simplest_first(job: Job, layout: Layout, config: Config) -> Iterator[Job]:
-    offered = job.task.splittable(config or {})
+    offered, rows = job.task.splittable(config or {}), min(phase.global_batch_size for phase in phases(job))
     sizes = [
         divisors(workers, *offered[kind].values()) if kind in offered else [1]
         for kind, workers in (("tensor", layout.processes), ("pipeline", layout.workers), ("context", layout.workers))
@@ -48,10 +49,7 @@ def _simplest_first(job: Job, layout: Layout, config: Config) -> Iterator[Job]:
         return sum(one > 1 for one in split), split[0] * split[1] * split[2], -split[0], -split[1]
 
     for tensor, pipeline, context in sorted(product(*sizes), key=effort):
-        if (
-            layout.workers % (replica := tensor * pipeline * context)
-            or layout.workers // replica > job.global_batch_size
-        ):
+        if layout.workers % (replica := tensor * pipeline * context) or layout.workers // replica > rows:
             continue
         for again, fsdp in product((False, True), (False, True) if layout.workers > tensor * pipeline else (False,)):
             parallel = Parallel(fsdp=fsdp, tensor=tensor, pipeline=pipeline, context=context)

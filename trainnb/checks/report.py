@@ -188,10 +188,10 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
             found.add(
                 [Finding("warning", "data", "data is not set. Give the folder or file to train on: -p data PATH")]
             )
-    found.add(check_parallel(job, layout, config))
     memory, costs = None, optional_task_module(job.task.kind, "memory")
     if data and (config := data[0].config or config):
         config = config | data[0].sizes
+    found.add(check_parallel(job, layout, config))
     with found.catching("cluster"):
         for phase in phases(sized) if read_data and config and costs and hasattr(costs, "measure") else ():
             costs.measure(phase, config)  # type: ignore[union-attr]

@@ -34,6 +34,10 @@ class LayerCost:
     frozen: bool = False
     scratch: float = 0
     """Bytes that it needs for a moment, whatever the batch."""
+    experts: int = 0
+    """Those of its parameters that a tensor group leaves whole."""
+    whole_rows: bool = False
+    """Whether every worker of a context group has all of its activations."""
 
 
 def count_parameters(layers: Iterable[LayerCost]) -> int:

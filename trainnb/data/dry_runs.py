@@ -8,6 +8,7 @@ __all__ = ['make_dry_run', 'read_dry_run', 'measured_layers']
 # %% ../../nbs/data/dry_runs.ipynb #aca2cda7
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ _KIND, _FILE, _TRANSFORMERS = "dry-run", "model.json", version("transformers")
 
 def _key(job: Job, config: Mapping[str, Any], tokens: int) -> list[Any]:
     settings = job.model_dump(mode="json", include={"lora", "freeze", "dropout", "fast_path", "fixed_shapes"})
-    return [1, job.task.kind, dict(config), settings, tokens, _TRANSFORMERS]
+    return [2, job.task.kind, dict(config), settings, tokens, _TRANSFORMERS]
 
 
 def _write(folder: Path, module: str, job: Job, config: dict[str, Any], tokens: int) -> None:
@@ -59,4 +60,7 @@ def measured_layers(found: Mapping[str, Any], tokens: float, *, cpu: bool) -> tu
     count, parameters = found["blocks"], found["parameters"]
     each = parameters["blocks"] // count
     outside = LayerCost(parameters["all"] - each * count, *values("outside"))  # type: ignore[arg-type]
-    return outside, LayerCost(each, *values("blocks", count), boundary=found["width"] * tokens, count=count)  # type: ignore[arg-type,misc]
+    block = LayerCost(each, *values("blocks", count))  # type: ignore[arg-type]
+    return outside, replace(
+        block, boundary=found["width"] * tokens, count=count, experts=parameters["experts"] // count
+    )

@@ -35,7 +35,7 @@ class DataSummary:
     config: dict[str, Any] | None = None
     """The model's configuration, if the data completes it, as with the size of a new vocabulary."""
     sizes: dict[str, int] = field(default_factory=dict)
-    """Or only the entries of it that the data settles, such as `num_labels`."""
+    """Or only the entries of it that reading the data settles, such as `num_labels`."""
 
 
 class TaskData(Protocol):

@@ -100,6 +100,7 @@ def weigh(model: Any, job: Job, forward: Callable[[int], object], tokens: int) -
     blocks = repeated_layers(model)
     parts = {"all": model.parameters(), "blocks": {weight for block in blocks for weight in block.parameters()}}
     parameters = {part: sum(weight.numel() for weight in weights) for part, weights in parts.items()}
+    parameters["experts"] = sum(weight.numel() for weight in parts["blocks"] if weight.ndim == 3)
     tune(model, job, lambda name, shape: False)
     half = tokens // 2
     long, short = (_count(model, blocks, forward, length) for length in (tokens, half))

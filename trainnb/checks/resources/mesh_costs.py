@@ -29,13 +29,13 @@ def own_layers(layers: list[LayerCost], plan: Plan) -> list[LayerCost]:
             head = {"logits": cost.logits / mesh.tensor / mesh.context, "scratch": cost.scratch / mesh.tensor}
             own.append(replace(cost, parameters=parameters, kept=cost.kept / mesh.context, **head))  # type: ignore[arg-type]
             continue
-        whole, share = min(cost.kept, _UNSPLIT_WIDTHS * cost.boundary), 1 / mesh.context
+        whole = cost.kept if cost.experts else min(cost.kept, _UNSPLIT_WIDTHS * cost.boundary)
+        share = 1 if cost.whole_rows else 1 / mesh.context
         kept, scores = (whole + (cost.kept - whole) / mesh.tensor) * share, cost.scores / mesh.tensor * share
         block = replace(cost, kept=kept, scores=scores, masks=cost.masks * share, boundary=cost.boundary * share)
         count = -(-cost.count // mesh.pipeline)
-        own.append(
-            replace(block, parameters=cost.parameters // mesh.tensor, cached=cost.cached / mesh.tensor, count=count)
-        )
+        parameters = cost.experts + (cost.parameters - cost.experts) // mesh.tensor
+        own.append(replace(block, parameters=parameters, cached=cost.cached / mesh.tensor, count=count))
         own += [replace(block, parameters=0, cached=0, count=count * (held - 1))] * (held > 1)
     return own
 

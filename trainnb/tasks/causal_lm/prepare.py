@@ -40,7 +40,8 @@ def inspect(job: Job) -> DataSummary:
         findings.append(Finding("note", "data", "No data was given, so this uses the embedded, model-written sample."))
     rows = {name: len(split) for name, split in data.splits.items()}
     lengths = _percentiles(next(iter(data.splits.values())))
-    return DataSummary(rows, data.fingerprints, data.dropped, tuple(dict.fromkeys(findings)), lengths, data.config)
+    distinct = tuple(dict.fromkeys(findings))
+    return DataSummary(rows, data.fingerprints, data.dropped, distinct, lengths, data.config, data.sizes)
 
 
 def prepare(job: Job) -> Prepared:

@@ -116,6 +116,9 @@ class Custom(Task):
         return model
 
     def build_model(self) -> nn.Module:
+        for module in self._model.modules():
+            if isinstance(module, nn.RNNBase):  # torch will not swap a tensor to which there is a weak reference.
+                module._flat_weight_refs = [None] * len(module._flat_weight_refs)
         for parameter in self._model.parameters():
             empty = torch.empty(parameter.shape, device="meta")
             torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))

@@ -55,6 +55,7 @@ def layer_costs(job: Job, config: Mapping[str, Any], length: float | None, cpu: 
         boundary=width * tokens,
         cached=2 * width * (frames + tokens),
         count=config.get("decoder_layers", 4),
+        whole_rows=True,
     )
     head = LayerCost((vocabulary + longest + 2) * width, 2 * width * frames, logits=vocabulary * tokens)
     return [

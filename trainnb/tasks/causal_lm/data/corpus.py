@@ -130,6 +130,8 @@ class Prepared:
 
     config: dict[str, Any]
     """The model's configuration."""
+    sizes: dict[str, int]
+    """As in `ModelFacts`."""
     tokenizer: ChatTokenizer
     stop_ids: list[int]
     """The tokens that end an answer."""
@@ -209,7 +211,9 @@ def load(job: Job) -> Prepared:
         kept = limited(parts, selections[0].limit, selections[0].subset_seed)
         splits[name] = Rows(kept, encoder, settings.max_new_tokens)
         fingerprints[name] = entry_name(list(map(_fingerprint, kept, selections)))
-    return Prepared(config, tokenizer, encoder.stop_ids, length, splits, fingerprints, dict(dropped), findings)
+    return Prepared(
+        config, model.sizes, tokenizer, encoder.stop_ids, length, splits, fingerprints, dict(dropped), findings
+    )
 
 
 def of_source(data: str, sources: Sequence[object]) -> str:

@@ -22,9 +22,13 @@ from ....data.hub import is_pretrained, model_config, model_folder, read_object,
 from ....data.parallel import outside_kernel
 from ....rundir.files import RunDir, run_of
 from .tokenizer import copy_tokenizer
+from ..families import can_pack
 from ..settings import Settings
 
 # %% ../../../../nbs/tasks/causal_lm/data/model_config.ipynb #1877653d
+_SPLIT_SIZES = ("num_attention_heads", "num_key_value_heads", "num_hidden_layers", "intermediate_size")
+
+
 def _subject(job: Job) -> tuple[str, str]:
     """What to call the model in a message, and its field."""
     return ("architecture", "architecture") if job.model is None else (f"model={job.model!r}", "model")
@@ -73,6 +77,7 @@ def _described(config: dict[str, Any], name: str, field: str) -> dict[str, Any]:
         "vocab_size": text.vocab_size,
         "positions": getattr(text, "max_position_embeddings", None),
         "keys": [*usual.to_dict(), *usual.attribute_map],
+        "sizes": {key: getattr(text, key) for key in _SPLIT_SIZES if can_pack(config) and hasattr(text, key)},
     }
 
 
@@ -123,6 +128,8 @@ class ModelFacts:
     positions: int | None
     keys: list[str]
     """Those that such a configuration has."""
+    sizes: dict[str, int]
+    """Those that a mesh must divide, also where `config` leaves them to transformers."""
     tokenizer: Path | None
     """Its copy in the cache; None if one is to be trained."""
     end_ids: list[int]
@@ -166,7 +173,7 @@ def model_facts(job: Job) -> ModelFacts:
     patterns = ("*token*", "vocab.*", "merges.txt", "*.model", "chat_template.*", "config.json")
     files = sorted({file for pattern in patterns for file in source.glob(pattern) if file.is_file()}) if source else []
     field = "task.tokenizer" if job.settings(Settings).tokenizer else "model"
-    key = [1, config, list(map(file_key, files)), version("transformers")]
+    key = [2, config, list(map(file_key, files)), version("transformers")]
     folder = cached("lm-model", key, lambda folder: outside_kernel(_fill, folder, config, _subject(job), source, field))
     described = json.loads((folder / "model.json").read_bytes())
     return ModelFacts(config, **described, tokenizer=folder if source else None, end_ids=_end_ids(job, config))
