@@ -20,7 +20,7 @@ import trainnb
 
 WORKERS, UPDATES, WARM_UP = 2, 5, 2
 CASES = {
-    "replicas": {},
+    "alone": {"processes": 1},
     "fsdp": {"parallel.fsdp": True},
     "tensor": {"parallel.tensor": WORKERS},
     "pipeline": {"parallel.pipeline": WORKERS, "micro_batch_size": 1},
