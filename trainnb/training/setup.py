@@ -81,7 +81,7 @@ def run_training(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, lo
     job, attempt = run.read_job(), read_json(run.attempt)
     device = select_device(job.device, local_rank)
     if device.kind == "cpu":
-        tune_cpu()
+        tune_cpu(on_mesh=job.parallel.used)
     if job.precision == "fp16" and device.kind == "cpu":
         raise TrainnbError(
             "precision=fp16 needs an accelerator, and this machine has none. Use bf16.", field="precision"

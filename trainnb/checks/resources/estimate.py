@@ -188,6 +188,8 @@ def estimate(
         device, training = Memory(weights=device.weights, optimizer=device.optimizer / 3 * bool(plan.zero_stage)), 0
     activations = max(training * micro, evaluation * scored)
     device += Memory(activations=activations, buffers=_SLACK * activations + sum(cost.scratch for cost in layers))
+    if cpu and job.parallel.used and plan.accumulation_steps == 1:  # The gradients take what the activations free.
+        device += Memory(activations=-min(activations, device.gradients))
     if cpu:
         flat_copy = 4 * trained / plan.workers * bool(plan.zero_stage)
         return MemoryEstimate(
