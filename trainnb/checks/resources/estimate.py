@@ -187,9 +187,10 @@ def estimate(
     if job.max_steps == 0:
         device, training = Memory(weights=device.weights, optimizer=device.optimizer / 3 * bool(plan.zero_stage)), 0
     activations = max(training * micro, evaluation * scored)
-    device += Memory(activations=activations, buffers=_SLACK * activations + sum(cost.scratch for cost in layers))
-    if cpu and job.parallel.used and plan.accumulation_steps == 1:  # The gradients take what the activations free.
-        device += Memory(activations=-min(activations, device.gradients))
+    scratch = sum(cost.scratch for cost in layers)
+    if plan.accumulation_steps == 1 and not plan.zero_stage:  # The loss has freed it before there are gradients.
+        scratch = max(0, scratch - device.gradients)
+    device += Memory(activations=activations, buffers=_SLACK * activations + scratch)
     if cpu:
         flat_copy = 4 * trained / plan.workers * bool(plan.zero_stage)
         return MemoryEstimate(
