@@ -13,6 +13,7 @@ from typing import Any
 from ..common.errors import Finding, TrainnbError
 from ..common.patterns import matches, select
 from ..config.job import Job
+from ..config.rules import LOWEST_RATE
 from ..data.base_model import has_pretrained, stored_shapes
 
 # %% ../../nbs/checks/tuning.ipynb #a46732da
@@ -23,7 +24,7 @@ def check_lora(job: Job) -> Iterator[Finding]:
     if not (has_pretrained(job) or job.init_from or job.branch_from or job.task.runs_user_code):
         message = f"lora.rank adapts trained weights, and this {job.task.kind} job starts from random ones."
         yield Finding("error", "lora.rank", f"{message} Give a run as init_from, or set lora.rank to null.")
-    elif 1e-7 <= job.learning_rate < 5e-5 and job.max_steps != 0:  # A lower rate is a warning for any job.
+    elif LOWEST_RATE <= job.learning_rate < 5e-5 and job.max_steps != 0:  # A lower rate is a warning for any job.
         message = f"learning_rate={job.learning_rate:g} is low for LoRA, which usually takes 1e-4 to 1e-3."
         yield Finding("note", "learning_rate", message)
 

@@ -8,7 +8,6 @@ __all__ = ['make_dry_run', 'read_dry_run', 'measured_layers']
 # %% ../../nbs/data/dry_runs.ipynb #aca2cda7
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -52,15 +51,12 @@ def read_dry_run(job: Job, config: Mapping[str, Any], tokens: int) -> dict[str, 
 def measured_layers(found: Mapping[str, Any], tokens: float, *, cpu: bool) -> tuple[LayerCost, LayerCost]:
     """What lies outside the blocks, and the blocks, for a row of `tokens`."""
 
-    def values(place: str, count: int = 1) -> list[float]:
+    def layer(place: str, parameters: int, count: int = 1, **more: Any) -> LayerCost:
         terms = (found["values"].get(f"{place}.{kind}", (0, 0)) for kind in ("kept", "masks", "scores"))
         kept, masks, scores = ((linear + square * tokens) * tokens / count for linear, square in terms)
-        return [kept, masks, scores * cpu]
+        return LayerCost(parameters, kept, masks, scores * cpu, count=count, **more)
 
     count, parameters = found["blocks"], found["parameters"]
-    each = parameters["blocks"] // count
-    outside = LayerCost(parameters["all"] - each * count, *values("outside"))  # type: ignore[arg-type]
-    block = LayerCost(each, *values("blocks", count))  # type: ignore[arg-type]
-    return outside, replace(
-        block, boundary=found["width"] * tokens, count=count, experts=parameters["experts"] // count
-    )
+    each, experts = parameters["blocks"] // count, parameters["experts"] // count
+    blocks = layer("blocks", each, count, boundary=found["width"] * tokens, experts=experts)
+    return layer("outside", parameters["all"] - each * count), blocks
