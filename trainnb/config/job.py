@@ -172,11 +172,16 @@ class Job(Section):
         if self.trace_steps and self.trace_steps[0] > self.trace_steps[1]:
             raise ValueError(f"trace_steps={list(self.trace_steps)} ends before it begins")
         monitor = self.checkpoints.monitor
-        if monitor is not None and monitor not in self.task.scores:
-            raise ValueError(f"checkpoints.monitor={monitor!r} is not a score. {suggest(monitor, self.task.scores)}")
+        if monitor is not None and monitor not in self.scores:
+            raise ValueError(f"checkpoints.monitor={monitor!r} is not a score. {suggest(monitor, self.scores)}")
         if monitor is None and self.checkpoints.patience is not None:
             raise ValueError("checkpoints.patience needs a score to watch: set checkpoints.monitor")
         return self
+
+    @property
+    def scores(self) -> dict[str, Literal["min", "max"]]:
+        """The scores that can be monitored, each with its better direction."""
+        return self.task.offered_scores()
 
     @property
     def loaders(self) -> int:

@@ -38,6 +38,13 @@ class TaskSettings(Section):
     stratifies: ClassVar[bool] = False
     """Whether rows have classes, so that `splits.stratify` can be followed."""
 
+    takes_criterion: ClassVar[bool] = False
+    """Whether the task calls `Task.criterion`, so that a hook can replace its loss."""
+
+    def offered_scores(self) -> dict[str, Literal["min", "max"]]:
+        """`scores`, for a task whose settings decide them."""
+        return self.scores
+
     def left_to_recipe(self) -> set[str]:
         """Fields, by dotted path, that stay unset until the recipe's own cells have run."""
         return set()

@@ -135,7 +135,7 @@ def saved_step(root: Path) -> int:
 # %% ../../nbs/rundir/checkpoints.ipynb #fd338e38
 def badness(score: float, job: Job) -> float:
     """The job's monitored score, signed so that lower is better."""
-    return -score if job.task.scores.get(job.checkpoints.monitor or "") == "max" else score
+    return -score if job.scores.get(job.checkpoints.monitor or "") == "max" else score
 
 
 def by_score(checkpoints: list[Checkpoint], job: Job) -> list[Checkpoint]:
