@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 
 from trainnb.models import packed_attention
 from trainnb.models.bert import PackedClassifier, TokenLayout, encode, has_fast_path, use_packed_layers
+from trainnb.models.encoders import padded_inputs
 from trainnb.models.packed_attention import Packing
-from trainnb.tasks.classify.model import padded_inputs
 
 FAMILIES = ["bert", "roberta", "xlm-roberta", "camembert", "megatron-bert"]
 LENGTHS = np.array([7, 30, 1, 12, 28, 7, 3])

@@ -15,8 +15,8 @@ import torch
 
 from ...common.errors import TrainnbError
 from ...models.cpu_ops import use_cpu_kernels
+from ...models.encoders import padded_inputs
 from ..base import Record
-from .model import padded_inputs
 
 # %% ../../../nbs/tasks/classify/inference.ipynb #34ad16ce
 Text = str | tuple[str, str]

@@ -23,12 +23,13 @@ from ...data.splits import choose_splits
 from ...data.summary import DataError, DataSummary, data_source, remembered
 from ...data.tables.reader import Column
 from ...data.tables.sources import Table, table_splits
+from ...data.text_model import check_model, load_tokenizer, model_name
 from .audit.labels import label_findings, missing_labels, not_classes
 from .audit.splits import coverage_findings, overlap_findings, validation_in_test
 from .audit.tokens import token_findings
 from .data.labels import Classes, data_classes, model_classes, odd_labels
 from .data.lengths import typical_lengths
-from .data.model_checks import check_model, check_tokens, load_tokenizer, model_name
+from .data.model_checks import check_tokens
 from .data.preview import Preview, make_preview
 from .data.rows import TableScan, label_key, scan_table
 from .data.split import SplitRows
@@ -204,7 +205,7 @@ def inspect(job: Job) -> DataSummary:
     return DataSummary(
         rows={name: split.size for name, split in splits.items()},
         fingerprints={name: split.fingerprint() for name, split in splits.items()},
-        findings=(*findings, *check_model(job), *audit(job, splits)),
+        findings=(*findings, *check_model(job, job.settings(Settings).max_length), *audit(job, splits)),
         lengths=typical_lengths(job, next(iter(splits.values())).examples()),
         sizes={"num_labels": len(classes.labels)},
     )

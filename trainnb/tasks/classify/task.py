@@ -19,18 +19,18 @@ from ...config.job import Job
 from ...data.fixed_shapes import fixed_length
 from ...data.hub import model_config, model_folder, pretrained_folder
 from ...data.order import Indices
+from ...data.text_model import load_tokenizer
 from ...models.bert import TENSOR_PLAN, PackedClassifier, TokenLayout, first_tokens, has_fast_path
 from ...models.cpu_ops import use_cpu_kernels
+from ...models.encoders import agree_on_padding, padded_inputs
 from ...models.huggingface import checkpoint_activations, reach_all
 from ...models.parallel.tensor import Style
 from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task
 from .data.labels import Classes
-from .data.model_checks import load_tokenizer
 from .data.tokens import Encoded
 from trainnb.tasks.classify.model import (
     classifier_config,
     classifier_weights,
-    padded_inputs,
     stock_classifier,
 )
 from .prepare import prepare
@@ -80,13 +80,6 @@ class _Texts(Split):
         return Batch(inputs, {"loss": len(rows)}, tokens=len(ids))
 
 # %% ../../../nbs/tasks/classify/task.ipynb #e52369de
-def _agree_on_padding(tokenizer: Any, config: Any) -> None:
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-    if getattr(config, "pad_token_id", None) is None:
-        config.pad_token_id = tokenizer.pad_token_id or 0
-
-
 def _logits_and_losses(model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
     output = model(**{name: value for name, value in inputs.items() if name != "labels"})
     logits = (output if isinstance(output, Tensor) else output.logits).float()
@@ -105,7 +98,7 @@ class Classify(Task):
         self._config.use_cache = False
         self._tokenizer = load_tokenizer(folder, split_special_tokens=job.settings(Settings).split_special_tokens)
         self._tokenizer.model_max_length = max_length
-        _agree_on_padding(self._tokenizer, self._config)
+        agree_on_padding(self._tokenizer, self._config)
         self._packed = job.fast_path and not job.fixed_shapes and has_fast_path(self._config)
         token_types = "token_type_ids" in self._tokenizer.model_input_names
         fixed_up_to = max_length if job.fixed_shapes else None

@@ -18,8 +18,8 @@ from ....common.errors import TrainnbError
 from ....config.job import Job
 from ....data.hub import model_folder
 from ....data.parallel import outside_kernel
+from ....data.text_model import load_tokenizer, model_name
 from ....data.wordpiece import read_wordpiece, vocabulary_file
-from .model_checks import load_tokenizer, model_name
 from .rows import Example
 from ..settings import Settings
 

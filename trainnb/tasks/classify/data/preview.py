@@ -18,8 +18,8 @@ from ....common.errors import TrainnbError
 from ....common.html import plain
 from ....config.job import Job
 from ....data.hub import model_folder
+from ....data.text_model import model_name
 from .lengths import token_counts
-from .model_checks import model_name
 from .rows import Example, label_key
 from ..settings import Settings
 
