@@ -80,6 +80,14 @@ def pipeline_results(folder, pairs):
     return pipeline([{"text": first, "text_pair": second} for first, second in pairs], truncation=True, top_k=None)
 
 
+def expected_predictions(results):
+    return [
+        {"id": f"r{row}", "label": int(best["label"]), "name": best["label"], "reference": LABELS[row % 3]}
+        | {"score": pytest.approx(best["score"], abs=1e-3)}
+        for row, (best, *_) in enumerate(results)
+    ]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_pipeline_agrees_with_the_task(tmp_path, data, family):
     task, model = build(save_model(tmp_path / "base", family), data[0])
@@ -89,7 +97,7 @@ def test_the_pipeline_agrees_with_the_task(tmp_path, data, family):
     results = pipeline_results(export(task, model, tmp_path / "model"), data[1])
     losses = [-np.log(next(r["score"] for r in results[n] if r["label"] == str(LABELS[n % 3]))) for n in ROWS]
     assert [record["loss"] for record in records] == pytest.approx(losses, abs=1e-3)
-    expected = [{"id": f"r{row}", "label": int(results[row][0]["label"])} for row in ROWS]
+    expected = expected_predictions(results)
     assert [task.prediction("validation", row, records[row]) for row in ROWS] == expected
     loaded = load_model(tmp_path / "model")(data[1], batch_size=7)
     assert [result["label"] for result in loaded] == [line["label"] for line in expected]
@@ -181,7 +189,7 @@ def test_a_runs_model_gives_its_predictions_in_the_pipeline(tmp_path, data, stag
     run = trainnb.train(preset("tnews", **paths, **layout, epochs=4, learning_rate=0.01, overrides=overrides))
     predictions = [json.loads(line) for line in (tmp_path / "run/predictions.jsonl").read_text().splitlines()]
     results = pipeline_results(tmp_path / "run/model", data[1])
-    assert predictions == [{"id": f"r{row}", "label": int(results[row][0]["label"])} for row in ROWS]
+    assert predictions == expected_predictions(results)
     assert len({line["label"] for line in predictions}) > 1
     losses = [-np.log(next(r["score"] for r in results[n] if r["label"] == str(LABELS[n % 3]))) for n in ROWS]
     assert run.summary["eval"]["loss"] == pytest.approx(np.mean(losses), abs=1e-4)

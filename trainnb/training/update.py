@@ -51,7 +51,7 @@ def queue_update(
         engine.optimizer_steps = 0  # A phase keeps the moments, and starts their bias correction again.
     seed_globals(derive_seed(engine.job.seed, "dropout", step, dist.dropout_rank))
     passes = [
-        Pass(item.batch.inputs, [bool(len(item.rows)) / max(count, 1) for count in counts.targets])
+        Pass(item.batch.inputs, [bool(len(item.rows)) / (count or 1) for count in counts.targets])
         for item in micro_batches
     ]
     total = engine.accumulate(phase.task, passes, timer.part, heartbeat)

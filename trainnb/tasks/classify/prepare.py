@@ -146,6 +146,7 @@ def _checked(job: Job) -> tuple[dict[str, SplitRows], Classes, list[Finding]]:
     except TrainnbError as error:
         scans = {scan.folder: scan for split in splits.values() if not _withheld(split) for scan in split.scans}
         raise _explained(error, [*label_findings(_seen(list(scans.values()), {})), *reading.findings]) from None
+    classes.weights(job.settings(Settings).class_weights, [0] * len(classes.labels))  # Refuses those that do not fit.
     if job.data is None:
         reading.note("No data was given, so this uses the embedded sample: a few hundred model-written headlines.")
     if "validation" in splits and (carved := splits["validation"].selection).part == "carved":

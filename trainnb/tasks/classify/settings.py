@@ -9,6 +9,7 @@ __all__ = ['Settings']
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from ...config.class_weights import CLASS_WEIGHTS, LABEL_SMOOTHING, ClassWeights
 from ...config.fields import setting
 from ...config.layer_costs import bert_splits
 from ...config.sections import TaskSettings
@@ -20,6 +21,7 @@ class Settings(TaskSettings):
     recipe = "tnews"
     scores = {"accuracy": "max", "macro_f1": "max", "loss": "min"}
     stratifies = True
+    takes_criterion = True
     parallel_kinds = ("tensor",)
 
     kind: Literal["classify"] = setting("classify", "The task.")
@@ -29,6 +31,8 @@ class Settings(TaskSettings):
     id_column: str | None = setting(None, "The column with each row's id. Without one, rows are numbered from 0.")
     max_length: int = setting(128, "Truncate an example to this many tokens.", ge=4)
     split_special_tokens: bool = setting(False, "Read a special token that a text spells out, such as `</s>`, as text.")
+    class_weights: ClassWeights = CLASS_WEIGHTS
+    label_smoothing: float = LABEL_SMOOTHING
 
     def splittable(self, config: Mapping[str, Any]) -> dict[str, dict[str, int]]:
         return bert_splits(config)

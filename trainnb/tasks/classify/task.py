@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...config.job import Job
@@ -21,6 +20,7 @@ from ...data.hub import model_config, model_folder, pretrained_folder
 from ...data.order import Indices
 from ...data.text_model import load_tokenizer
 from ...models.bert import TENSOR_PLAN, PackedClassifier, TokenLayout, first_tokens, has_fast_path
+from ...models.class_loss import ClassLoss
 from ...models.cpu_ops import use_cpu_kernels
 from ...models.encoders import agree_on_padding, padded_inputs
 from ...models.huggingface import checkpoint_activations, reach_all
@@ -37,15 +37,16 @@ from .prepare import prepare
 from .settings import Settings
 
 # %% ../../../nbs/tasks/classify/task.ipynb #7c02e49f
-def class_scores(records: list[Record], classes: Classes) -> dict[str, Any]:
+def class_scores(records: list[Record], classes: Classes, loss: ClassLoss) -> dict[str, Any]:
     """Accuracy, macro F1, mean loss, and the confusion matrix, whose rows are the true classes."""
     matrix = np.zeros((len(classes.labels),) * 2, dtype=np.int64)
-    np.add.at(matrix, ([record["true"] for record in records], [record["predicted"] for record in records]), 1)
+    true = np.array([record["true"] for record in records])
+    np.add.at(matrix, (true, [record["predicted"] for record in records]), 1)
     hits, occurrences = matrix.diagonal(), matrix.sum(0) + matrix.sum(1)
     return {
         "accuracy": float(hits.sum() / len(records)),
         "macro_f1": float(np.mean(2 * hits[occurrences > 0] / occurrences[occurrences > 0])),
-        "loss": float(np.mean([record["loss"] for record in records])),
+        "loss": float(np.sum([record["loss"] for record in records]) / (loss.targets(true) or 1)),
         "confusion": {"labels": list(classes.labels), "names": list(classes.names), "matrix": matrix.tolist()},
     }
 
@@ -53,6 +54,7 @@ def class_scores(records: list[Record], classes: Classes) -> dict[str, Any]:
 @dataclass(frozen=True)
 class _Texts(Split):
     encoded: Encoded
+    loss: ClassLoss
     config: Any
     packed: bool
     token_types: bool
@@ -76,14 +78,14 @@ class _Texts(Split):
             longest = int(lengths.max())
             width = longest if self.fixed_up_to is None else fixed_length(longest, self.fixed_up_to)
             inputs = padded_inputs(self.config, inputs, lengths, width)
-        inputs["labels"] = torch.from_numpy(self.encoded.labels[rows].astype(np.int64))
-        return Batch(inputs, {"loss": len(rows)}, tokens=len(ids))
+        labels = self.encoded.labels[rows]
+        return Batch(inputs | self.loss.inputs(labels), {"loss": self.loss.targets(labels)}, tokens=len(ids))
 
 # %% ../../../nbs/tasks/classify/task.ipynb #e52369de
-def _logits_and_losses(model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    output = model(**{name: value for name, value in inputs.items() if name != "labels"})
-    logits = (output if isinstance(output, Tensor) else output.logits).float()
-    return logits, F.cross_entropy(logits, inputs["labels"], ignore_index=-1, reduction="none")
+def _logits(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+    output = model(**{name: value for name, value in inputs.items() if name not in ("labels", "class_weights")})
+    logits: Tensor = output if isinstance(output, Tensor) else output.logits
+    return logits.float()
 
 # %% ../../../nbs/tasks/classify/task.ipynb #e5800c6b
 class Classify(Task):
@@ -102,8 +104,11 @@ class Classify(Task):
         self._packed = job.fast_path and not job.fixed_shapes and has_fast_path(self._config)
         token_types = "token_type_ids" in self._tokenizer.model_input_names
         fixed_up_to = max_length if job.fixed_shapes else None
+        trained = data.splits["train"].labels if "train" in data.splits else np.zeros(0, np.int32)
+        counts, settings = np.bincount(trained, minlength=len(data.classes.labels)).tolist(), job.settings(Settings)
+        self._loss = ClassLoss(data.classes.weights(settings.class_weights, counts), settings.label_smoothing)
         self.splits = {
-            name: _Texts(split, self._config, self._packed, token_types, fixed_up_to, split.labelled)
+            name: _Texts(split, self._loss, self._config, self._packed, token_types, fixed_up_to, split.labelled)
             for name, split in data.splits.items()
         }
         source = pretrained_folder(job)
@@ -127,21 +132,30 @@ class Classify(Task):
         return self._weights(name, shape)
 
     def loss(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
-        loss = _logits_and_losses(model, inputs)[1].sum()
+        loss = self._loss(_logits(model, inputs), inputs, self.criterion).sum()
         if not self._packed and self._job.zero_stage == "off":
             loss = reach_all(loss, model)
         return {"loss": loss}
 
     def predict(self, model: nn.Module, inputs: dict[str, Any], any_unfinished: AnyUnfinished) -> list[Record]:
-        logits, losses = _logits_and_losses(model, inputs)
-        columns = zip(logits.argmax(-1).tolist(), inputs["labels"].tolist(), losses.tolist(), strict=True)
-        return [{"predicted": predicted, "true": true, "loss": loss} for predicted, true, loss in columns]
+        logits = _logits(model, inputs)
+        columns = {"predicted": logits.argmax(-1), "score": logits.softmax(-1).amax(-1), "true": inputs["labels"]}
+        columns["loss"] = self._loss(logits, inputs, self.criterion)
+        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
 
     def score(self, split: str, records: list[Record]) -> dict[str, Any]:
-        return class_scores(records, self._classes)
+        return class_scores(records, self._classes, self._loss)
 
     def prediction(self, split: str, row: int, record: Record) -> Record:
-        return {"id": self._encoded[split].id(row), "label": self._classes.labels[record["predicted"]]}
+        labels, predicted, true = self._classes.labels, record["predicted"], record["true"]
+        return {
+            "id": self._encoded[split].id(row),
+            "label": labels[predicted],
+            "name": self._classes.names[predicted],
+            "score": record["score"],
+            "reference": labels[true] if true >= 0 else None,
+        }
 
     def export(self, folder: Path) -> None:
         self._config.save_pretrained(folder)

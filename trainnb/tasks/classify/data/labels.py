@@ -7,11 +7,12 @@ __all__ = ['Seen', 'Classes', 'data_classes', 'odd_labels', 'model_classes']
 
 # %% ../../../../nbs/tasks/classify/data/labels.ipynb #f0f246b5
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ....common.errors import Finding, TrainnbError
+from ....config.class_weights import ClassWeights, weights_by_class
 from .rows import Label, label_key
 
 # %% ../../../../nbs/tasks/classify/data/labels.ipynb #ede20eef
@@ -42,6 +43,10 @@ class Classes:
             "trainnb_labels": list(self.labels),
             "trainnb_class_names": list(self.names),
         }
+
+    def weights(self, given: ClassWeights, counts: Sequence[int]) -> list[float] | None:
+        """`task.class_weights` for classes with these `counts` of training rows."""
+        return weights_by_class(given, list(self.indices()), counts, names=self.names, key=label_key)
 
     def refuse_others(self, seen: Seen) -> None:
         """Stop at the first label that is not a class."""
