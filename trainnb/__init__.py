@@ -22,6 +22,7 @@ _HOMES = {
     "sweep": "api.sweeps",
     "Run": "api.run",
     "load_model": "api.loading",
+    "predict": "api.predicting",
     "throughput": "analysis.throughput",
     "import_script": "importer.script",
     "CustomTask": "tasks.custom.base",

@@ -10,7 +10,7 @@ import sys
 
 import typer
 
-from . import analysis, cluster, doctor, importing, jobs, runs
+from . import analysis, cluster, doctor, importing, jobs, predicting, runs
 from .common import emit, join_parameters
 from ..common.errors import TrainnbError
 
@@ -29,6 +29,7 @@ for _command in (
     runs.status,
     runs.logs,
     runs.cancel,
+    predicting.predict,
     analysis.throughput,
 ):
     app.command()(_command)

@@ -151,6 +151,10 @@ class Task(ABC):
         """Change `model/` once its weights are written, before it is loaded back. Gives a warning, if there is one."""
         return None
 
+    def mistakes(self, split: str, records: list[Record]) -> list[Record] | None:
+        """The rows of a scored split that went wrong, the worst first, each with its text; None if none can."""
+        return None
+
     def reports(self, split: str, records: list[Record]) -> dict[str, str]:
         """Further files for the run directory after the final scoring of a split, as their text by name."""
         return {}

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...common.errors import require
+from ..tables.writer import inert
 
 # %% ../../../nbs/data/audio/error_rates.ipynb #e4f6bac3
 def _tidy(text: str) -> str:
@@ -38,10 +39,6 @@ def error_rates(references: Sequence[str | None], hypotheses: Sequence[str]) -> 
     return scores
 
 # %% ../../../nbs/data/audio/error_rates.ipynb #0587cd5c
-def _inert(text: str) -> str:
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
-
-
 def transcript_files(split: str, references: Sequence[str | None], hypotheses: Sequence[str]) -> dict[str, str]:
     """A split's CSV and `.trn` files, as their text by name. The `.trn` files hold the scored rows."""
     stem = "predictions_" + re.sub(r"[^\w.+-]", "_", split)
@@ -52,6 +49,6 @@ def transcript_files(split: str, references: Sequence[str | None], hypotheses: S
         files[f"{stem}_ref.trn"] = "".join(f"{_tidy(text)} (utterance_{row})\n" for row, text in scored)
         files[f"{stem}_hyp.trn"] = "".join(f"{_tidy(hypotheses[row])} (utterance_{row})\n" for row, _ in scored)
     table = io.StringIO()
-    rows = [[_inert(_tidy(text or "")) for text in pair] for pair in zip(references, hypotheses, strict=True)]
+    rows = [[inert(_tidy(text or "")) for text in pair] for pair in zip(references, hypotheses, strict=True)]
     csv.writer(table, lineterminator="\n").writerows([["label", "prediction"], *rows])
     return {f"{stem}.csv": table.getvalue(), **files}

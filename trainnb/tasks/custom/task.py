@@ -6,7 +6,6 @@
 __all__ = ['Custom', 'make_task']
 
 # %% ../../../nbs/tasks/custom/task.ipynb #8e546869
-import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,6 +27,7 @@ from ...models.weights import head_weights
 from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task, seed_globals
 from .base import ROW_GENERATORS, CustomTask
 from .data.contents import contents
+from .data.lines import plain_lines
 from .data.pickling import load_task
 from .export import check_fit, is_peft, merge_adapter, save_config
 from .settings import Settings
@@ -80,13 +80,6 @@ def _adjust(model: Any, job: Job) -> nn.Module:
     adjusted: nn.Module = use_cpu_kernels(model) if job.fast_path else model
     return adjusted
 
-
-def _as_json(value: Any) -> Any:
-    """Predictions are written when training is over, which is too late to find that they cannot be."""
-    if not hasattr(value, "tolist"):
-        raise TrainnbError(f"predict gave a {type(value).__name__}. Give text, numbers, tensors, or lists of them.")
-    return value.tolist()
-
 # %% ../../../nbs/tasks/custom/task.ipynb #fec0c7ee
 class Custom(Task):
     """Adapts a `CustomTask`."""
@@ -138,12 +131,10 @@ class Custom(Task):
     def predict(self, model: nn.Module, inputs: dict[str, Any], any_unfinished: AnyUnfinished) -> list[Record]:
         rows, targets = inputs[_COUNTS]
         predicted = self.task.predict(model, _own(inputs))
-        lines = [{}] * rows if predicted is None else predicted
-        if len(lines) != rows or not all(isinstance(line, Mapping) for line in lines):
-            raise TrainnbError(f"predict should give a dictionary for each of its {rows} examples, not {lines!r:.80}.")
+        lines = plain_lines([{}] * rows if predicted is None else predicted, rows)
         # Only the batch's sum is known, so its rows share it equally.
         share = {"loss": self.loss(model, inputs)["loss"].item() / rows, "targets": targets / rows}
-        return [{**share, "line": json.loads(json.dumps(dict(line), default=_as_json))} for line in lines]
+        return [{**share, "line": line} for line in lines]
 
     def score(self, split: str, records: list[Record]) -> dict[str, Any]:
         loss, targets = (sum(record[key] for record in records) for key in ("loss", "targets"))
