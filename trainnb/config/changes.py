@@ -133,6 +133,15 @@ _PHASE_FIELDS = (
 )
 
 
+def _follow_main_score(values: dict[str, Any], start: Job) -> None:
+    """A job that monitored its task's first score goes on doing so, where new settings give it other scores."""
+    if start.checkpoints.monitor == next(iter(start.task.offered_scores()), None):
+        with suppress(ValidationError):  # The whole job is validated next.
+            offered = type(start.task).model_validate(values["task"]).offered_scores()
+            if start.checkpoints.monitor not in offered:
+                values["checkpoints"]["monitor"] = next(iter(offered), None)
+
+
 def make_job(changes: Mapping[str, Any], start: Job | None = None) -> Job:
     """The job with `changes`, by dotted path or nested, applied to `start` or else to the defaults."""
     values = start.model_dump() if start else {}
@@ -143,6 +152,8 @@ def make_job(changes: Mapping[str, Any], start: Job | None = None) -> Job:
     given: set[str] = set()
     for path, value in changes.items():
         _set(values, str(path), value.model_dump() if isinstance(value, Section) else value, given)
+    if start and "checkpoints.monitor" not in given and any(path.startswith("task.") for path in given):
+        _follow_main_score(values, start)
     try:
         job = Job.model_validate(values)
     except ValidationError as error:

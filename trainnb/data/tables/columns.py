@@ -119,7 +119,9 @@ def match_columns(header: Sequence[str], columns: Mapping[str, Column], place: s
 def class_codes(schema: Any, names: Mapping[str, str]) -> dict[str, Sequence[str]]:
     """The class names that `datasets` keeps in an Arrow schema, for the columns in `names`."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    return {key: features[name]["names"] for key, name in names.items() if "names" in features.get(name, {})}
+    own = {key: features.get(name, {}) for key, name in names.items()}
+    items = {key: feature.get("feature", feature) for key, feature in own.items() if isinstance(feature, dict)}
+    return {key: feature["names"] for key, feature in items.items() if "names" in feature}
 
 # %% ../../../nbs/data/tables/columns.ipynb #4769c671
 def _head(rows: Iterator[tuple[int, list[str]]]) -> list[list[str]]:

@@ -19,7 +19,7 @@ from ...models.weights import InitialWeights
 # %% ../../../nbs/tasks/classify/model.ipynb #a5c1e9fe
 def classifier_config(values: dict[str, Any], *, dropout: float | None) -> Any:
     """The transformers configuration of a single-label classifier with fp32 weights, from a `config.json`'s values."""
-    values = values | {"problem_type": "single_label_classification"}
+    values = {"problem_type": "single_label_classification"} | values
     return encoder_config(values, "SequenceClassification", dropout=dropout)
 
 # %% ../../../nbs/tasks/classify/model.ipynb #d48c6e00

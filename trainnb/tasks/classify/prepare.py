@@ -25,19 +25,23 @@ from ...data.tables.reader import Column
 from ...data.tables.sources import Table, table_splits
 from ...data.text_model import check_model, load_tokenizer, model_name
 from .audit.labels import label_findings, missing_labels, not_classes
+from .audit.problems import list_findings, number_findings
 from .audit.splits import coverage_findings, overlap_findings, validation_in_test
 from .audit.tokens import token_findings
-from .data.labels import Classes, data_classes, model_classes, odd_labels
+from .data.labels import Classes, data_classes, model_classes, odd_labels, require_same_problem
 from .data.lengths import typical_lengths
 from .data.model_checks import check_tokens
 from .data.preview import Preview, make_preview
 from .data.rows import TableScan, label_key, scan_table
 from .data.split import SplitRows
 from .data.tokens import Encoded, write_tokens
-from .settings import Settings
+from .settings import Problem, Settings
 
 # %% ../../../nbs/tasks/classify/prepare.ipynb #a25e3835
 def _read(job: Job, reading: Reading) -> tuple[dict[str, SplitRows], dict[str, Table]]:
+    if job.splits.stratify and (problem := job.settings(Settings).problem) != "single_label":
+        message = f"splits.stratify=true needs one class for each row, and task.problem is {problem}. Unset it."
+        raise TrainnbError(message, field="splits.stratify")
     tables = table_splits(data_source(job, "tnews"), reading)
     splits = {}
     for name, selection in choose_splits(
@@ -73,25 +77,25 @@ def _seen(scans: list[TableScan], listed: dict[str, Any]) -> dict[str, dict[str,
 
 
 def _withheld(split: SplitRows, classes: Classes | None = None) -> bool:
-    return all(set(scan.labels) <= {"-1"} for scan in split.scans) and not (classes and "-1" in classes.indices())
+    return split.withheld and not (classes and "-1" in classes.indices())
 
 
 def _classes(job: Job, splits: dict[str, SplitRows], tables: dict[str, Table], reading: Reading) -> Classes:
-    listed = _listed_names(tables, reading)
+    listed, settings = _listed_names(tables, reading), job.settings(Settings)
+    of_data = partial(data_classes, problem=settings.problem, sort=not settings.label_columns)
     if "train" in splits:
-        classes = data_classes(_seen(splits["train"].scans, listed))
+        classes = of_data(_seen(splits["train"].scans, listed))
     else:
         seen = _seen([scan for split in splits.values() if not _withheld(split) for scan in split.scans], listed)
         if (config := inherited_config(job) or model_config(job)) is None:
             raise TrainnbError(f"The labels come from model={job.model!r}, and the hub is out of reach.", field="model")
-        if own := model_classes(config, seen):
+        require_same_problem(config, settings.problem)
+        if own := model_classes(config, seen, settings.problem):
             classes = own
         elif "train" in tables:
-            classes = data_classes(
-                _seen([scan_table(tables["train"], job.settings(Settings), reading, need_labels=False)], listed)
-            )
+            classes = of_data(_seen([scan_table(tables["train"], settings, reading, need_labels=False)], listed))
         else:
-            classes = data_classes(seen)
+            classes = of_data(seen)
     for name, split in splits.items():
         if not _withheld(split, classes) or (name == "validation" and "train" in splits):
             classes.refuse_others(_seen(split.scans, {}))
@@ -134,8 +138,9 @@ def _checked(job: Job) -> tuple[dict[str, SplitRows], Classes, list[Finding]]:
     except TrainnbError as error:
         raise _explained(error, reading.findings) from None
     seen = _seen(splits["train"].scans, {}) if "train" in splits else {}
-    odd = odd_labels(seen)
-    if odd and not_classes(seen):  # The audit says what is wrong with them all.
+    odd = odd_labels({key: label for key, label in seen.items() if label["rows"]})
+    several = job.settings(Settings).problem == "multi_label"
+    if odd and not several and not_classes(seen):  # The audit says what is wrong with them all.
         odd = [finding for finding in odd if finding.level == "error"]
     findings = [*_gaps(job, splits), *odd]
     try:
@@ -145,7 +150,8 @@ def _checked(job: Job) -> tuple[dict[str, SplitRows], Classes, list[Finding]]:
         classes = _classes(job, splits, tables, reading)
     except TrainnbError as error:
         scans = {scan.folder: scan for split in splits.values() if not _withheld(split) for scan in split.scans}
-        raise _explained(error, [*label_findings(_seen(list(scans.values()), {})), *reading.findings]) from None
+        causes = label_findings(_seen(list(scans.values()), {}), several=several)
+        raise _explained(error, [*causes, *reading.findings]) from None
     classes.weights(job.settings(Settings).class_weights, [0] * len(classes.labels))  # Refuses those that do not fit.
     if job.data is None:
         reading.note("No data was given, so this uses the embedded sample: a few hundred model-written headlines.")
@@ -161,13 +167,20 @@ def _checked(job: Job) -> tuple[dict[str, SplitRows], Classes, list[Finding]]:
     return splits, classes, list(dict.fromkeys([*findings, *reading.findings]))
 
 # %% ../../../nbs/tasks/classify/prepare.ipynb #0a3ed7ef
-def _audit_rows(splits: dict[str, SplitRows]) -> Iterator[Finding]:
+def _audit_rows(splits: dict[str, SplitRows], problem: Problem) -> Iterator[Finding]:
     labelled = {name: split for name, split in splits.items() if split.have("label") and not _withheld(split)}
     training = _seen(splits["train"].scans, {}) if "train" in splits else {}
-    yield from label_findings(training or _seen([scan for split in labelled.values() for scan in split.scans], {}))
+    seen = training or _seen([scan for split in labelled.values() for scan in split.scans], {})
+    yield from label_findings(seen, several=problem == "multi_label")
     yield from overlap_findings(splits)
     yield from validation_in_test(labelled)
-    if not not_classes(training):
+    if problem == "regression":
+        for name, split in labelled.items():
+            yield from number_findings(name, [extreme for scan in split.scans for extreme in scan.extremes])
+    elif problem == "multi_label":
+        for name, split in labelled.items():
+            yield from list_findings(name, split.examples(), seen)
+    elif not not_classes(training):
         missing = missing_labels(training)
         classes = {key: label for key, label in training.items() if key not in missing}
         for name, split in labelled.items():
@@ -180,12 +193,12 @@ def audit(job: Job, splits: dict[str, SplitRows]) -> list[Finding]:
         [name, split.selection.sources, split.fingerprint(), [scan.folder for scan in split.scans]]
         for name, split in splits.items()
     ]
-    findings = remembered("classify-audit", [2, rows], lambda: _audit_rows(splits))
+    settings = job.settings(Settings)
+    findings = remembered("classify-audit", [3, rows], lambda: _audit_rows(splits, settings.problem))
     try:
         folder, config = model_folder(model_name(job), weights=False), model_config(job) or {}
     except TrainnbError:  # The hub is out of reach.
         return findings
-    settings = job.settings(Settings)
     files = [
         file_key(file)
         for pattern in ("*token*", "vocab.*", "*.model")
@@ -226,22 +239,26 @@ def _tokenized(job: Job) -> Prepared:
     config, as_text = model_config(job) or {}, job.settings(Settings).split_special_tokens
     if not classes.from_model:
         seen = {key: {"value": classes.labels[at], "name": classes.names[at]} for key, at in classes.indices().items()}
-        own = model_classes(config, seen)
+        own = model_classes(config, seen, classes.problem)
         classes = own if own and own.indices().keys() == seen.keys() else classes
     files = [
         file_key(file) for file in sorted(source.iterdir()) if file.suffix in (".json", ".txt", ".model", ".codes")
     ]
     tokenizer = cache(partial(load_tokenizer, source, split_special_tokens=as_text))
 
-    def encode(split: SplitRows) -> Encoded:
+    def encode(name: str, split: SplitRows) -> Encoded:
         rows = [[scan.folder for scan in split.scans], split.fingerprint()]
         key = [1, rows, files, version("transformers"), max_length, list(classes.indices()), as_text]
-        write = partial(write_tokens, examples=split.examples(), classes=classes.indices(), max_length=max_length)
-        encoded = Encoded(cached("classify-tokens", key, lambda folder: write(folder, tokenizer=tokenizer())))
+        examples = split.examples()
+        if not ("train" in splits and name in ("train", "validation")) and _withheld(split, classes):
+            examples, key = (example._replace(label=None) for example in examples), [*key, "withheld"]
+        write = partial(write_tokens, examples=examples, classes=classes, max_length=max_length)
+        folder = cached("classify-tokens", key, lambda folder: write(folder, tokenizer=tokenizer()))
+        encoded = Encoded(folder, classes.problem)
         check_tokens(encoded, config)
         return encoded
 
-    return Prepared({name: encode(split) for name, split in splits.items()}, classes)
+    return Prepared({name: encode(name, split) for name, split in splits.items()}, classes)
 
 
 def prepare(job: Job) -> Prepared:
@@ -257,5 +274,9 @@ def preview(job: Job, rows: int = 8) -> Preview:
     names = dict(zip(classes.indices(), classes.names, strict=True))
     sizes = {name: split.size for name, split in splits.items()}
     first, listed = next(iter(splits)), ", ".join(f"{name} {size:,}" for name, size in sizes.items())
-    caption = f"The first rows of {first}. Rows: {listed}. Classes: {len(names)}."
+    labels = f" Classes: {len(names)}."
+    if classes.problem == "regression":
+        names, values = {}, [value for scan in splits[first].scans for value, _ in scan.extremes]
+        labels = f" Labels: from {min(values):g} to {max(values):g}." if values else ""
+    caption = f"The first rows of {first}. Rows: {listed}.{labels}"
     return make_preview(job, splits[first].examples(), sizes[first], names, caption, rows)

@@ -92,6 +92,9 @@ def are_counts(seen: Seen) -> bool:
     return max(map(int, seen)) > 1.1 * len(seen) and _rows(seen, seen) < 10 * len(seen)
 
 # %% ../../../../nbs/tasks/classify/audit/labels.ipynb #0e96963f
+_AS_NUMBERS = "Set task.problem=regression, bin them into a few classes"
+
+
 def not_classes(seen: Seen) -> Finding | None:
     """What the column looks like as a whole, if not like classes."""
     missing = set(missing_labels(seen))
@@ -99,27 +102,36 @@ def not_classes(seen: Seen) -> Finding | None:
     seen = {key: label for key, label in seen.items() if key not in missing}
     single = [key for key in seen if seen[key]["rows"] == 1]
     if keys := continuous_labels(seen):
-        looks, fix = f"continuous, like scores: fractions in {_counted(seen, keys)}", "Bin them into a few classes"
+        looks, fix = f"continuous, like scores: fractions in {_counted(seen, keys)}", _AS_NUMBERS
     elif keys := multiple_labels(seen):
         looks = f"multiple (multi-label): several labels in one cell in {_counted(seen, keys)}"
-        fix = "Keep one label for each row"
+        fix = "Set task.problem=multi_label, keep one label for each row"
     elif len(seen) > 20 and (len(single) > len(seen) / 2 or _rows(seen, seen) < 2 * len(seen)) and single:
         kind = "continuous, like measurements or ids" if all(map(_NUMBER.fullmatch, seen)) else "like ids or free text"
         looks, fix = f"{kind}: a label of its own in {_counted(seen, single)}", "Merge them into fewer classes"
     elif are_counts(seen):
         looks = f"continuous, like ages or counts: whole numbers in {_counted(seen, list(seen))}"
-        fix = "Bin them into a few classes"
+        fix = _AS_NUMBERS
     else:
         return None
-    other = "set task.label_column to another column, or write a custom task for regression or several labels"
+    other = "or set task.label_column to another column"
     return Finding("warning", "task.label_column", f"The labels look {looks}. {each}. {fix}, {other}.")
 
 
-def label_findings(seen: Seen) -> Iterator[Finding]:
-    """Warnings of labels that are not classes."""
+def _unsplit(seen: Seen) -> Finding | None:
+    """Labels of a multi-label file that still look like several, since their separator is an unusual one."""
+    if not (keys := multiple_labels(seen)):
+        return None
+    message = f"Some labels look like several joined, in {_counted(seen, keys)}. Each becomes a class of its own."
+    return Finding("warning", "task.label_separator", f"{message} Set task.label_separator to what parts them.")
+
+
+def label_findings(seen: Seen, *, several: bool = False) -> Iterator[Finding]:
+    """Warnings of labels that are not classes. A row may have `several`."""
+    seen = {key: label for key, label in seen.items() if label["rows"]}
     if keys := missing_labels(seen):
         markers = ", ".join(keys[:6])
         message = f"Labels look like missing values ({markers}) in {_counted(seen, keys)}. Each marker becomes a class."
         yield Finding("warning", "data", f"{message} Label or remove these rows; if it is a class, rename it.")
-    if finding := not_classes(seen):
+    if finding := _unsplit(seen) if several else not_classes(seen):
         yield finding

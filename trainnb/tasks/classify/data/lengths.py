@@ -45,14 +45,14 @@ def token_counts(folder: Path, examples: Sequence[Example]) -> list[int]:
 
 
 @lru_cache(maxsize=8)
-def _remembered_counts(folder: Path, stamp: str, examples: tuple[Example, ...]) -> list[int]:
+def _remembered_counts(folder: Path, stamp: str, texts: tuple[tuple[str, str | None], ...]) -> list[int]:
     """The editor checks a job at every keystroke. `stamp` changes when the tokenizer's file does."""
-    return token_counts(folder, examples)
+    return token_counts(folder, [Example(None, text, pair, None) for text, pair in texts])
 
 
 def typical_lengths(job: Job, examples: Iterable[Example]) -> tuple[int, ...]:
     """The percentiles of the tokens in the first thousand rows; empty if no tokenizer of a known form is at hand."""
-    rows = tuple(islice(examples, 1000))
+    rows = tuple((row.text, row.pair) for row in islice(examples, 1000))
     try:
         folder = model_folder(model_name(job), weights=False)
         file = vocabulary_file(folder)

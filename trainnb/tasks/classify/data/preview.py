@@ -66,18 +66,17 @@ class Preview:
 def make_preview(
     job: Job, examples: Iterable[Example], size: int, names: Mapping[str, Any], caption: str, rows: int
 ) -> Preview:
-    """The preview of a split of `size` examples. `names` has each class's name by its label."""
+    """The preview of a split of `size` examples. `names` has each class's name by its label; a regression has none."""
     import pandas as pd
 
     first, measured, labels, gap = list[Example](), list[Example](), Counter[str](), -(-size // _MEASURED_ROWS)
     for index, example in enumerate(examples):
         first += [example] * (index < rows)
         measured += [example] * (index % gap == 0)
-        if example.label is not None:
-            labels[label_key(example.label)] += 1
+        labels.update(map(label_key, example.labels if names else ()))
     table = pd.DataFrame(first, dtype=object).dropna(axis="columns", how="all")
     if "label" in table and list(names) != list(names.values()):
-        table["class"] = [names.get(label_key(label)) for label in table["label"]]
+        table["class"] = [", ".join(names.get(label_key(label), "") for label in row.labels) for row in first]
     try:
         lengths = token_counts(model_folder(model_name(job), weights=False), measured)
         subject = f"Tokens in one row of every {gap}" if gap > 1 else "Tokens in a row"

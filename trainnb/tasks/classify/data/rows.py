@@ -11,8 +11,9 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,9 @@ from ....common.errors import TrainnbError
 from ....data.reading import Reading
 from ....data.tables.reader import Column, Row
 from ....data.tables.sources import Table
-from ..settings import Settings
+from .label_lists import LabelLists, flag
+from .numbers import Numbers
+from ..settings import Problem, Settings
 
 # %% ../../../../nbs/tasks/classify/data/rows.ipynb #462e5ff5
 USUAL_COLUMNS = {
@@ -34,19 +37,28 @@ USUAL_COLUMNS = {
     "id": ("id", "idx", "guid", "uid", "index", "编号"),
     "name": ("label_desc", "label_des", "label_text", "label_name", "class_name"),
 }
+_USUAL_LABELS = {
+    "single_label": USUAL_COLUMNS["label"],
+    "multi_label": ("labels", "label", "tags", "topics", "categories", "classes", "target", "category", "标签"),
+    "regression": ("label", "score", "labels", "target", "rating", "stars", "similarity", "value", "标签"),
+}
 
 
 def wanted_columns(settings: Settings, *, need_labels: bool) -> dict[str, Column]:
     """The columns to read. One that the user named for one purpose is not taken for another."""
     named = {key: getattr(settings, f"{key}_column", None) for key in USUAL_COLUMNS}
+    flags = settings.label_columns or ()
     required = {"text": True, "pair": bool(settings.pair_column), "label": need_labels}
     columns = {}
-    for key, usual in USUAL_COLUMNS.items():
-        free = [name for name in usual if name not in named.values()]
+    for key, usual in (USUAL_COLUMNS | {"label": _USUAL_LABELS[settings.problem]}).items():
+        free = [name for name in usual if name not in (*named.values(), *flags)]
         columns[key] = Column.named(named[key], free, field=f"task.{key}_column", required=required.get(key, False))
     columns["name"] = Column(columns["name"].names, required=False)
     if settings.pair_column == "":
         columns["pair"] = Column((), required=False)
+    if flags:
+        del columns["label"]
+        columns |= {f"label {name}": Column((name,), need_labels) for name in flags}
     return columns
 
 # %% ../../../../nbs/tasks/classify/data/rows.ipynb #e66bbcf1
@@ -69,12 +81,52 @@ def _scalar(row: Row, key: str) -> Label | None:
     value = row.values[key]
     if isinstance(value, list | dict | bytes):
         problem = f"the {key} must be one text or number, not {str(value)[:60]}"
-        advice = " For multiple labels in a row (multi-label), write a custom task, or else keep one."
+        advice = " For several labels in a row (multi-label), set task.problem=multi_label."
         advice *= key == "label" and isinstance(value, list)
         raise TrainnbError(f"{row.place}: {problem} (column {row.names[key]!r}).{advice}", field="data")
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return None
     return value if isinstance(value, int | float) else str(value).strip() or None
+
+# %% ../../../../nbs/tasks/classify/data/rows.ipynb #9eeda96c
+class _LabelReader:
+    """Gives each row's label, or None. `head` are the table's first rows."""
+
+    def __init__(self, settings: Settings, head: Sequence[Row]) -> None:
+        self.problem, self.flags = settings.problem, settings.label_columns or ()
+        cells = [row.values.get("label") for row in head] if self.problem != "single_label" else []
+        self.lists, self.number = LabelLists(cells, settings.label_separator), Numbers(cells)
+        self.empty_cells: tuple[int, str] = 0, ""
+
+    def declared(self) -> Sequence[Label]:
+        """The labels that the table has a flag for, whether or not any row has them."""
+        return self.flags or range(self.lists.width or 0) if self.problem == "multi_label" else ()
+
+    def _flagged(self, row: Row) -> list[Label] | None:
+        if absent := [name for name in self.flags if f"label {name}" not in row.names]:
+            if len(absent) < len(self.flags):
+                raise ValueError(f"there is no column {absent[0]!r}, which task.label_columns names.")
+            return None
+        flags = [flag(row.values[f"label {name}"]) for name in self.flags]
+        return None if None in flags else [name for name, present in zip(self.flags, flags, strict=True) if present]
+
+    def _listed(self, row: Row) -> list[Label] | None:
+        if "label" not in row.names:
+            return None
+        if (labels := self.lists(row.values["label"])) is None:
+            self.empty_cells = self.empty_cells[0] + 1, self.empty_cells[1] or row.place
+        return list({label_key(label): label for label in labels or ()}.values())
+
+    def __call__(self, row: Row) -> Label | list[Label] | None:
+        if self.problem == "single_label":
+            label = _scalar(row, "label")
+            return None if label == -1 and "label" in row.codes else label  # How `datasets` marks a withheld label.
+        try:
+            if self.problem == "regression":
+                return self.number(row.values["label"])
+            return self._flagged(row) if self.flags else self._listed(row)
+        except ValueError as error:
+            raise TrainnbError(f"{row.place}: {error}", field="data") from None
 
 # %% ../../../../nbs/tasks/classify/data/rows.ipynb #96dffa45
 class Example(NamedTuple):
@@ -83,7 +135,12 @@ class Example(NamedTuple):
     id: Label | None
     text: str
     pair: str | None
-    label: Label | None
+    label: Label | list[Label] | None
+
+    @property
+    def labels(self) -> list[Label]:
+        """Its label or labels, as a list."""
+        return self.label if isinstance(self.label, list) else [] if self.label is None else [self.label]
 
 
 @dataclass
@@ -97,10 +154,18 @@ class TableScan:
     """By `label_key`: the `value` as first written, its `name`, first `place`, and number of `rows` and `texts`."""
     gaps: dict[str, tuple[int, str]] = field(default_factory=dict)
     """For the text, pair, label and id: how many rows have none, and the first of them."""
+    extremes: list[tuple[float, str]] = field(default_factory=list)
+    """For regression, in place of `labels`: the least and the greatest label, each with its first place."""
 
     def have(self, key: str) -> int:
         """How many rows have a text, pair, label or id."""
         return self.rows - self.gaps.get(key, (0, ""))[0]
+
+    @property
+    def withheld(self) -> bool:
+        """Whether no row has a label, other than -1."""
+        keys = [key for key, label in self.labels.items() if label["rows"]]
+        return {*keys, *(label_key(value) for value, _ in self.extremes)} <= {"-1"}
 
     def lines(self) -> Iterator[str]:
         """Each row's `Example`, as JSON."""
@@ -113,12 +178,10 @@ class TableScan:
             yield from (line[:-1] for line in file)
 
 # %% ../../../../nbs/tasks/classify/data/rows.ipynb #f689caba
-def _example(row: Row, need_labels: bool) -> Example:
-    text, pair, label = _scalar(row, "text"), _scalar(row, "pair"), _scalar(row, "label")
+def _example(row: Row, label: Label | list[Label] | None, need_labels: bool) -> Example:
+    text, pair = _scalar(row, "text"), _scalar(row, "pair")
     if row.values["text"] is None:
         raise TrainnbError(f"{row.place}: the text (column {row.names['text']!r}) is null.", field="data")
-    if label == -1 and "label" in row.codes:  # How `datasets` marks a withheld label.
-        label = None
     if label is None and need_labels:
         advice = "Label or remove the row. To have such rows predicted, give a folder with train.csv and test.csv."
         raise TrainnbError(
@@ -128,46 +191,71 @@ def _example(row: Row, need_labels: bool) -> Example:
     return Example(_scalar(row, "id"), first, second or None, label)
 
 
-def _count_label(scan: TableScan, row: Row, label: Label, has_text: bool) -> None:
+def _seen_label(scan: TableScan, row: Row, label: Label, *, alone: bool = False) -> dict[str, Any]:
+    """A label's entry in `scan`. Only one that is `alone` in its row can be what the row's class name names."""
     if (key := label_key(label)) not in scan.labels:
         if len(scan.labels) == MAX_LABELS:
             raise TrainnbError(
                 f"{row.place}: more than the limit of {MAX_LABELS:,} different labels. "
                 f'Labels such as "{key[:40]}" look continuous, or like ids or free text. '
-                f"Is {row.names['label']!r} the right column? Set task.label_column.",
+                f"Is {row.names.get('label')!r} the right column? Set task.label_column.",
                 field="task.label_column",
             )
         codes = dict(enumerate(row.codes.get("label", ())))
         name: Label | None = codes.get(label) if isinstance(label, int) else None
-        name = name or _scalar(row, "name")
+        name = name or (_scalar(row, "name") if alone else None)
         scan.labels[key] = {"value": label, "name": name, "rows": 0, "texts": 0, "place": row.place}
-    scan.labels[key]["rows"] += 1
-    scan.labels[key]["texts"] += has_text
+    return scan.labels[key]
+
+
+def _count_labels(scan: TableScan, row: Row, example: Example, problem: Problem) -> str:
+    """Add a row's labels to `scan`, and give their spelling for the hash."""
+    if example.label is None:
+        return ""
+    if problem == "regression" and isinstance(example.label, float):
+        known = [*scan.extremes, (example.label, row.place)]
+        scan.extremes = [extreme(known, key=lambda pair: pair[0]) for extreme in (min, max)]
+        return f"\1{example.label!r}"
+    for label in example.labels:
+        seen = _seen_label(scan, row, label, alone=problem == "single_label")
+        seen["place"] = seen["place"] if seen["rows"] else row.place
+        seen["rows"] += 1
+        seen["texts"] += bool(example.text or example.pair)
+    return "\2" * (problem == "multi_label") + "\2".join(sorted(map(label_key, example.labels)))
 
 # %% ../../../../nbs/tasks/classify/data/rows.ipynb #cd0675b2
-def _read(table: Table, columns: dict[str, Column], reading: Reading, folder: Path) -> None:
+def _read(table: Table, settings: Settings, need_labels: bool, reading: Reading, folder: Path) -> None:
     scan, digest = TableScan(), hashlib.sha256()
+    rows = table.read(wanted_columns(settings, need_labels=need_labels), reading)
+    head = list(islice(rows, 0 if settings.problem == "single_label" else 1000))
+    label_of = _LabelReader(settings, head)
+    for declared in label_of.declared() if head else ():
+        _seen_label(scan, head[0], declared)
     encode = json.JSONEncoder(ensure_ascii=False).encode
     with (folder / "rows.jsonl").open("wb") as file, (folder / "places.txt").open("wb") as places:
-        for row in table.read(columns, reading):
-            example = _example(row, columns["label"].required)
+        for row in chain(head, rows):
+            example = _example(row, label_of(row), need_labels)
             for key, value in zip(Example._fields, example, strict=True):
                 if value is None or value == "":
                     count, first = scan.gaps.get(key, (0, row.place))
                     scan.gaps[key] = count + 1, first
-            if example.label is not None:
-                _count_label(scan, row, example.label, bool(example.text or example.pair))
+            label = _count_labels(scan, row, example, settings.problem)
             try:
                 file.write(encode(example).encode() + b"\n")
             except UnicodeEncodeError:
                 raise TrainnbError(f"{row.place}: has half of a \\u surrogate pair, which is no character.") from None
             name = label_key(scan.rows if example.id is None else example.id)
-            label = "" if example.label is None else label_key(example.label)
             digest.update(f"{name}\0{example.text}\0{example.pair or ''}\0{label}\0".encode())
             places.write(row.place.replace("\n", " ").encode(errors="replace") + b"\n")
             scan.rows += 1
     if not scan.rows:
         raise TrainnbError(f"{table.title} is empty: it has no rows.", field="data")
+    if 0 < label_of.empty_cells[0] < scan.rows:
+        reading.warn(
+            f"{label_of.empty_cells[0]:,} of {scan.rows:,} rows have an empty cell for their labels; the first is "
+            f"{label_of.empty_cells[1]}. They count as rows to which no label applies. If they are yet to be labelled, "
+            "remove them; otherwise [] says so."
+        )
     scan.digest = digest.hexdigest()
     reading.save(folder)
     (folder / "scan.json").write_text(json.dumps(asdict(scan)), encoding="utf-8")
@@ -177,11 +265,14 @@ def scan_table(table: Table, settings: Settings, reading: Reading, *, need_label
     """Check every row of a split. Until its files change, a second call reads nothing."""
     columns = wanted_columns(settings, need_labels=need_labels)
     key = [5, table.key, reading.key(table.files), [asdict(column) for column in columns.values()]]
+    key += [settings.problem, settings.label_separator]
     own = reading.fresh()
     try:
-        folder = cached("classify-rows", key, lambda folder: _read(table, columns, own, folder))
-    except TrainnbError:
+        folder = cached("classify-rows", key, lambda folder: _read(table, settings, need_labels, own, folder))
+    except TrainnbError as error:
         reading.add(*own.findings)  # A wrong guess at the encoding may be why a column is not found.
+        if settings.problem == "multi_label" and error.field == "task.label_column":
+            reading.warn("If each label has a column of its own, list them in task.label_columns.")
         raise
     reading.recall(folder)
     return TableScan(**{**json.loads((folder / "scan.json").read_text(encoding="utf-8")), "folder": str(folder)})

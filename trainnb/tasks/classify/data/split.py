@@ -31,12 +31,14 @@ def _index(scan: TableScan) -> Path:
 
     def build(folder: Path) -> None:
         numbers, lines = {key: number for number, key in enumerate(scan.labels)}, scan.lines()
-        number_of = lru_cache(None, typed=True)(lambda label: -1 if label is None else numbers[label_key(label)])
+        number_of = lru_cache(None, typed=True)(lambda label: numbers.get(label_key(label), -1))
         with (folder / "index").open("wb") as file:
             while rows := json.loads(f"[{','.join(islice(lines, 1000))}]"):
                 block = np.empty(len(rows), _ENTRY)
                 block["hash"] = text_hashes(f"{text}\0{pair}" if pair else text for _, text, pair, _ in rows)
-                block["label"] = [number_of(label) for *_, label in rows]
+                block["label"] = [
+                    -1 if label is None or isinstance(label, list) else number_of(label) for *_, label in rows
+                ]
                 file.write(block.tobytes())
 
     return cached("classify-index", [1, scan.digest], build) / "index"
@@ -64,6 +66,10 @@ class SplitRows:
 
     def have(self, key: str) -> int:
         return sum(scan.have(key) for scan in self.scans)
+
+    @property
+    def withheld(self) -> bool:
+        return all(scan.withheld for scan in self.scans)
 
     def first_without(self, key: str) -> str:
         return next(scan.gaps[key][1] for scan in self.scans if key in scan.gaps)

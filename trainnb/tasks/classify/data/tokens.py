@@ -7,19 +7,40 @@ __all__ = ['tokenize', 'write_tokens', 'Encoded']
 
 # %% ../../../../nbs/tasks/classify/data/tokens.ipynb #39a4e57a
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ....data.order import Indices
+from .labels import Classes
 from .rows import Example, label_key
+from ..settings import Problem
 
 # %% ../../../../nbs/tasks/classify/data/tokens.ipynb #96eb35ef
-_ARRAYS = {"input_ids": "<i4", "type_ids": "u1", "offsets": "<i8", "labels": "<i4", "text": "u1", "text_offsets": "<i8"}
+_ARRAYS = {"input_ids": "<i4", "type_ids": "u1", "offsets": "<i8", "text": "u1", "text_offsets": "<i8"}
+_LABELS = {"single_label": "<i4", "multi_label": "i1", "regression": "<f8"}
+
+
+def _label_array(examples: list[Example], classes: Classes, indices: dict[str, int]) -> NDArray[Any]:
+    """For each row its class's number, a flag for each class, or its value. What is unknown is -1, or NaN."""
+    dtype = _LABELS[classes.problem]
+    if classes.problem == "regression":
+        return np.array([row.label for row in examples], dtype)
+    numbers = [[indices.get(label_key(label), -1) for label in row.labels] for row in examples]
+    if classes.problem == "single_label":
+        return np.array([own[0] if own else -1 for own in numbers], dtype)
+    flags = np.zeros((len(examples), len(indices)), dtype)
+    for row, own in enumerate(numbers):
+        if examples[row].label is None or -1 in own:
+            flags[row] = -1
+        else:
+            flags[row, own] = 1
+    return flags
 
 
 def tokenize(tokenizer: Any, examples: list[Example], max_length: int) -> list[tuple[list[int], list[int]]]:
@@ -34,13 +55,11 @@ def tokenize(tokenizer: Any, examples: list[Example], max_length: int) -> list[t
     return [encoded[row] for row in range(len(examples))]
 
 
-def write_tokens(
-    folder: Path, examples: Iterable[Example], tokenizer: Any, classes: Mapping[str, int], max_length: int
-) -> None:
+def write_tokens(folder: Path, examples: Iterable[Example], tokenizer: Any, classes: Classes, max_length: int) -> None:
     """Fill `folder` for `Encoded`. A label that is not among `classes` counts as none."""
-    examples = iter(examples)
+    examples, indices = iter(examples), classes.indices()
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in (*_ARRAYS, "labels")}
 
         def append(name: str, values: Iterable[int]) -> None:
             files[name].write(np.fromiter(values, _ARRAYS[name]).tobytes())
@@ -54,22 +73,24 @@ def write_tokens(
             append("text_offsets", files["text"].tell() + np.cumsum([len(line) for line in lines]))
             append("input_ids", chain.from_iterable(ids))
             append("type_ids", chain.from_iterable(types))
-            append("labels", (-1 if row.label is None else classes.get(label_key(row.label), -1) for row in chunk))
+            files["labels"].write(_label_array(chunk, classes, indices).tobytes())
             files["text"].write(b"".join(lines))
 
 # %% ../../../../nbs/tasks/classify/data/tokens.ipynb #8fa39afe
 class Encoded:
-    """One tokenized split. Row `i` has the tokens from `offsets[i]` to `offsets[i + 1]`; a label of -1 is none."""
+    """One tokenized split. Row `i` has the tokens from `offsets[i]` to `offsets[i + 1]`."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.input_ids, self.type_ids, self.offsets, self.labels, self._text, self._text_offsets = (
+    def __init__(self, folder: Path, problem: Problem = "single_label") -> None:
+        self.folder, self.problem = folder, problem
+        self.input_ids, self.type_ids, self.offsets, self._text, self._text_offsets = (
             np.asarray(np.memmap(folder / name, dtype, mode="r")) for name, dtype in _ARRAYS.items()
         )
-        self.labelled = bool(self.labels.min() >= 0)
+        labels = np.asarray(np.memmap(folder / "labels", _LABELS[problem], mode="r"))
+        self.labels = labels.reshape(len(self.offsets) - 1, -1) if problem == "multi_label" else labels
+        self.labelled = bool(not np.isnan(labels.min()) if problem == "regression" else labels.min() >= 0)
 
-    def __reduce__(self) -> tuple[type["Encoded"], tuple[Path]]:
-        return Encoded, (self.folder,)
+    def __reduce__(self) -> tuple[type["Encoded"], tuple[Path, Problem]]:
+        return Encoded, (self.folder, self.problem)
 
     def __len__(self) -> int:
         return len(self.labels)
