@@ -47,9 +47,11 @@ export: .venv/.installed
 docs: .venv/.installed
 	tools/build-site
 
-# DeepSpeed's installer needs torch to be there already.
+# DeepSpeed's installer needs torch to be there already. That of seqeval, which a test compares with, fails under an old
+# pip unless it is isolated, so it is not among the `dev` requirements.
 .venv/.installed: settings.ini constraints.txt
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
 	$(PIP) torch
 	$(PIP) --editable '.[all,dev]'
+	$(PIP) --use-pep517 seqeval
 	touch $@

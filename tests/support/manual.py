@@ -39,7 +39,7 @@ torchrun --nnodes ${NNODES:-1} --nproc_per_node 2 run_glue.py --model_name_or_pa
 
 def write_models(folder):
     """A folder with a hub model's name is taken in its place."""
-    for name in ("google-bert/bert-base-chinese", "google-bert/bert-base-uncased"):
+    for name in ("google-bert/bert-base-chinese", "google-bert/bert-base-uncased", "google-bert/bert-base-cased"):
         make_tiny_bert(folder / name)
     make_checkpoint(folder / "openai/whisper-tiny")
     make_tiny_lm(folder / "HuggingFaceTB/SmolLM2-135M-Instruct", max_position_embeddings=1024)
@@ -57,6 +57,8 @@ def write_data(path, context):
         write_rows(path, [{"messages": chat} for chat in make_chats(20)])
     elif path.name == "books.txt":
         shutil.copy(PACKAGE / "samples/village/trades.txt", path)
+    elif "conll" in path.name:
+        shutil.copytree(PACKAGE / "samples/entities", path, dirs_exist_ok=True)
     elif re.search("whisper|ebranchformer|speech", context):
         manifest = make_corpus(folder, tones()) / "manifest.csv"
         manifest.rename(path if path.suffix else manifest)

@@ -10,6 +10,7 @@ from causal_fixtures import causal_job, make_tiny_lm, write_chats
 from helpers import assert_same_training, last_weights, losses, weights
 from pretrain_fixtures import SIZES, pretrain_job, write_shards
 from safetensors.numpy import load_file
+from tagging_fixtures import make_encoder, tagging_job
 from test_asr_runs import SIZES as SPEECH_SIZES
 from test_custom_task import job as custom_job
 from whisper_fixtures import make_checkpoint, make_corpus, tones
@@ -44,6 +45,7 @@ def job(request, tiny_job, tmp_path_factory):
         "classify": lambda: tiny_job(None),
         "custom": lambda: custom_job(None),
         "pretrain": lambda: trainnb.preset("bert-tiny", overrides=text),
+        "tagging": lambda: tagging_job(make_encoder(folder / "model")),
         "whisper": lambda: trainnb.preset(
             "whisper-tiny",
             overrides={"task.language": "english"},
