@@ -38,11 +38,18 @@ from .data.tokens import Encoded, write_tokens
 from .settings import Problem, Settings
 
 # %% ../../../nbs/tasks/classify/prepare.ipynb #a25e3835
+def _sample(job: Job) -> tuple[str, str]:
+    """The embedded sample that stands in for `data`, and what it holds."""
+    if job.preset == "classify":
+        return "reviews", "160 model-written reviews"
+    return "tnews", "a few hundred model-written headlines"
+
+
 def _read(job: Job, reading: Reading) -> tuple[dict[str, SplitRows], dict[str, Table]]:
     if job.splits.stratify and (problem := job.settings(Settings).problem) != "single_label":
         message = f"splits.stratify=true needs one class for each row, and task.problem is {problem}. Unset it."
         raise TrainnbError(message, field="splits.stratify")
-    tables = table_splits(data_source(job, "tnews"), reading)
+    tables = table_splits(data_source(job, _sample(job)[0]), reading)
     splits = {}
     for name, selection in choose_splits(
         job, [name for name in tables if name != "labels" or len(tables) == 1]
@@ -154,7 +161,7 @@ def _checked(job: Job) -> tuple[dict[str, SplitRows], Classes, list[Finding]]:
         raise _explained(error, [*causes, *reading.findings]) from None
     classes.weights(job.settings(Settings).class_weights, [0] * len(classes.labels))  # Refuses those that do not fit.
     if job.data is None:
-        reading.note("No data was given, so this uses the embedded sample: a few hundred model-written headlines.")
+        reading.note(f"No data was given, so this uses the embedded sample: {_sample(job)[1]}.")
     if "validation" in splits and (carved := splits["validation"].selection).part == "carved":
         reading.note(
             f"There is no validation split, so {carved.fraction:.0%} of the training rows are set aside as one."

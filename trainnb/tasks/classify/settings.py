@@ -45,7 +45,7 @@ _UNUSED: dict[Problem, tuple[str, ...]] = {
 class Settings(TaskSettings):
     """Text classification."""
 
-    recipe = "tnews"
+    recipe = "classify"
     scores = {"accuracy": "max", "macro_f1": "max", "loss": "min"}
     stratifies = True
     takes_criterion = True
