@@ -6,7 +6,7 @@ PIP = .venv/bin/python -m pip install --quiet --constraint constraints.txt
 .PHONY: demo lab test test-fast test-all test-oldest test-newest lint export docs
 
 demo: .venv/.installed
-	.venv/bin/papermill recipes/tnews.ipynb out.ipynb --no-progress-bar
+	.venv/bin/papermill recipes/classify.ipynb out.ipynb --no-progress-bar
 	@echo "The report is out.ipynb; open it with 'make lab'. The run is under runs/."
 
 lab: .venv/.installed

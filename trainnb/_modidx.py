@@ -4407,6 +4407,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'trainnb/tasks/classify/prepare.py'),
                                                 'trainnb.tasks.classify.prepare._read': ( 'tasks/classify/prepare.html#_read',
                                                                                           'trainnb/tasks/classify/prepare.py'),
+                                                'trainnb.tasks.classify.prepare._sample': ( 'tasks/classify/prepare.html#_sample',
+                                                                                            'trainnb/tasks/classify/prepare.py'),
                                                 'trainnb.tasks.classify.prepare._seen': ( 'tasks/classify/prepare.html#_seen',
                                                                                           'trainnb/tasks/classify/prepare.py'),
                                                 'trainnb.tasks.classify.prepare._tokenized': ( 'tasks/classify/prepare.html#_tokenized',

@@ -1,4 +1,4 @@
-"""The TNEWS recipe and the command line, as a user runs them."""
+"""The classification recipes and the command line, as a user runs them."""
 
 import io
 import json
@@ -13,6 +13,7 @@ import trainnb
 from trainnb.cli.main import main
 from trainnb.config.presets import PARAMETERS
 from trainnb.config.registry import preset_files
+from trainnb.tasks.classify.prepare import inspect
 
 RECIPE = REPOSITORY / "recipes/tnews.ipynb"
 
@@ -55,6 +56,13 @@ def test_papermill_on_real_tnews_leaves_the_documented_files(shared, tiny_bert, 
     assert [line["id"] for line in predictions] == list(range(30))
     assert all("100" <= line["label"] <= "116" for line in predictions)
     assert len(json.loads((folder / "model/config.json").read_text())["id2label"]) == 15
+
+
+@pytest.mark.parametrize(("problem", "outputs"), [("single_label", 3), ("multi_label", 4), ("regression", 1)])
+def test_the_sample_of_reviews_serves_each_problem(problem, outputs, tiny_bert):
+    summary = inspect(trainnb.preset("classify", model=tiny_bert, overrides={"task.problem": problem}))
+    assert (summary.rows, summary.sizes) == ({"train": 128, "validation": 32}, {"num_labels": outputs})
+    assert [finding for finding in summary.findings if finding.level != "note" and finding.field != "model"] == []
 
 
 @pytest.mark.slow

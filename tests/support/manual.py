@@ -39,7 +39,8 @@ torchrun --nnodes ${NNODES:-1} --nproc_per_node 2 run_glue.py --model_name_or_pa
 
 def write_models(folder):
     """A folder with a hub model's name is taken in its place."""
-    for name in ("google-bert/bert-base-chinese", "google-bert/bert-base-uncased", "google-bert/bert-base-cased"):
+    berts = [f"google-bert/bert-base-{kind}" for kind in ("chinese", "uncased", "cased")]
+    for name in (*berts, trainnb.preset("classify").model):
         make_tiny_bert(folder / name)
     make_checkpoint(folder / "openai/whisper-tiny")
     make_tiny_lm(folder / "HuggingFaceTB/SmolLM2-135M-Instruct", max_position_embeddings=1024)
