@@ -73,3 +73,52 @@ def test_the_recipe_fine_tunes_a_language_model(tmp_path):
     assert done.returncode == 0, done.stderr
     assert trainnb.Run(tmp_path / "run").summary["eval"]["loss"] < losses(tmp_path / "run")[0]
     assert "On Tuesday expect" in json.dumps(json.loads((tmp_path / "out.ipynb").read_text())["cells"][-1]["outputs"])
+
+
+def test_it_has_scores_of_its_own_and_takes_hooks(tmp_path):
+    class Scored(define_task()):
+        scores = {"longest": "max"}
+
+        def score(self, predictions):
+            return {"longest": predictions.length.max()}
+
+    class Silenced(trainnb.Hooks):
+        name, version = "silenced", 1
+
+        def edit_model(self, model):
+            for parameter in model.parameters():
+                parameter.data.zero_()
+
+        def on_update(self, event):
+            event.log(largest=max(parameter.abs().max() for parameter in event.model.parameters()))
+
+    hooked = Silenced.attach(Scored.attach(job(tmp_path / "run", learning_rate=1e-9, max_steps=2)))
+    run = trainnb.train(trainnb.change(hooked, {"checkpoints.monitor": "longest"}))
+    assert run.summary["eval"]["longest"] == run.predictions.length.max() and run.metrics.largest.max() < 1e-8
+    assert "-longest-" in run.checkpoints[0].name
+    with pytest.raises(trainnb.TrainnbError, match="no built-in head"):
+        trainnb.check(type("Lossy", (Silenced,), {"loss": lambda *_: None}).attach(hooked)).require()
+
+
+def test_a_task_may_use_the_names_score_and_scores_for_its_own_ends(tmp_path):
+    class Earlier(define_task()):
+        scores = [0.5]
+
+        def score(self, model, batch):
+            raise AssertionError
+
+    assert trainnb.train(Earlier.attach(job(tmp_path / "run", max_steps=1))).summary["eval"].keys() == {
+        "examples",
+        "loss",
+    }
+
+
+def test_a_replays_rows_and_batch_need_no_model():
+    class Heavy(define_task()):
+        def model(self):
+            raise MemoryError
+
+    update = trainnb.replay(Heavy.attach(job(None)), 2)
+    assert update.rows.example.tolist() == update.batch["rows"] and len(update.rows) == 8
+    with pytest.raises(MemoryError):
+        update.loss()

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from causal_fixtures import causal_job, make_tiny_lm, write_chats
-from helpers import assert_same_training, last_weights, losses, weights
+from helpers import assert_same_training, last_weights, losses, updates, weights
 from pretrain_fixtures import SIZES, pretrain_job, write_shards
 from safetensors.numpy import load_file
 from tagging_fixtures import make_encoder, tagging_job
@@ -114,3 +114,37 @@ def test_it_freezes_by_name_and_adapts_an_earlier_run(job, tmp_path):
 def test_fsdp_agrees_with_one_worker(job, tmp_path):
     sharded = trainnb.change(job, {"parallel.fsdp": True}, run_dir=tmp_path / "fsdp", processes=3, micro_batch_size=1)
     assert_same_training(trainnb.train(sharded), trainnb.train(trainnb.change(job, run_dir=tmp_path / "one")))
+
+
+@pytest.mark.slow
+def test_replay_gives_the_logged_losses(job, tmp_path):
+    run = trainnb.train(trainnb.change(job, run_dir=tmp_path / "run", checkpoint_every=2, micro_batch_size=2))
+    for step in (1, 3):
+        update = trainnb.replay(run, step)
+        assert len(update.rows) == updates(run)[step - 1]["samples"] and len(update.rows.columns)
+        assert update.weights_step == step - 1
+        assert update.loss().item() == pytest.approx(losses(run)[step - 1], abs=1e-5)
+
+
+class Squared(trainnb.Hooks):
+    name, version = "squared", 1
+
+    def loss(self, logits, labels):
+        import torch.nn.functional as F
+
+        return F.cross_entropy(logits, labels, reduction="none").square()
+
+    def edit_model(self, model):
+        next(model.parameters()).data *= 0.5
+
+
+@pytest.mark.system(reason="two runs of each task")
+def test_hooks_change_its_loss_and_its_model_alike_on_two_workers(job, tmp_path):
+    if hasattr(job.task, "label_smoothing"):
+        job = trainnb.change(job, {"task.label_smoothing": 0})
+    editing = type("Editing", (Squared,), {"loss": trainnb.Hooks.loss})
+    hooked = (Squared if job.task.takes_criterion else editing).attach(job)
+    one = trainnb.train(trainnb.change(hooked, run_dir=tmp_path / "one"))
+    assert_same_training(trainnb.train(trainnb.change(hooked, run_dir=tmp_path / "two", processes=2)), one)
+    plain, edited = (trainnb.replay(its, 1).loss().item() for its in (job, editing.attach(job)))
+    assert plain != edited and (losses(one)[0] != pytest.approx(edited)) == (job.task.kind != "custom")

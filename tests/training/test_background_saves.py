@@ -49,7 +49,7 @@ def make_saver(folder, preset="tnews", model=lambda: nn.Sequential(nn.Linear(8, 
     run.checkpoints.mkdir()
     for path in (run.metrics, run.config, run.data):
         path.touch()
-    task = SimpleNamespace(build_model=model)
+    task = SimpleNamespace(build_model=model, before_building=lambda: None, blocks=lambda model: [], optimizer=None)
     engine = TorchEngine(task, job, select_device("cpu", 0), lambda _, shape: torch.ones(shape))
     engine.create_moments()
     return manager.CheckpointManager(run, job, engine, DistContext(), lambda: None)

@@ -27,7 +27,12 @@ pytestmark = pytest.mark.slow  # Importing DeepSpeed takes seconds.
 OFFLOAD = {"deepspeed.offload_optimizer": True}
 LAYOUTS = [("off", {}), (0, {}), (1, {}), (2, {}), (3, {}), (2, OFFLOAD), (3, OFFLOAD)]
 LAYOUTS += [("off", {"parallel.fsdp": True})]
-TASK = SimpleNamespace(build_model=lambda: nn.Linear(4, 1, bias=False), blocks=lambda model: [])
+TASK = SimpleNamespace(
+    build_model=lambda: nn.Linear(4, 1, bias=False),
+    before_building=lambda: None,
+    blocks=lambda model: [],
+    optimizer=None,
+)
 
 
 @pytest.fixture(scope="module")

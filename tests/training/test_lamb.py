@@ -11,8 +11,9 @@ import trainnb
 from trainnb.config.changes import phases
 from trainnb.config.schedules import learning_rate
 from trainnb.tasks.pretrain.task import make_task
-from trainnb.training.optim.build import make_optimizer, parameter_groups
+from trainnb.training.engines.ddp import TorchEngine
 from trainnb.training.optim.lamb import Lamb
+from trainnb.training.runtime.devices import select_device
 
 
 def test_the_worked_value():
@@ -36,8 +37,9 @@ def test_the_presets_have_the_published_schedules(name, phase, rates):
 
 
 def test_biases_and_norms_are_exempt_from_decay(job, tmp_path):
-    model = make_task(job(tmp_path), tmp_path).build_model()
-    optimizer = make_optimizer(parameter_groups(model, job(tmp_path), fused=False), job(tmp_path))
+    task = make_task(job(tmp_path), tmp_path)
+    engine = TorchEngine(task, job(tmp_path), select_device("cpu", 0), task.initial_weight)
+    model, optimizer = engine.model, engine.optimizer
     decay = {id(member): group["weight_decay"] for group in optimizer.param_groups for member in group["params"]}
     assert isinstance(optimizer, Lamb)
     for name, parameter in model.named_parameters():

@@ -79,7 +79,7 @@ class SlowDevice:
 
 def test_the_device_always_has_an_update_queued_and_its_own_times_are_logged():
     device, lines, job = SlowDevice(), [], trainnb.preset("tnews", log_every=1)
-    phase = SimpleNamespace(job=job, task=SimpleNamespace(loss_weights={"loss": 1.0}), end=5)
+    phase = SimpleNamespace(logs=lambda step: True, job=job, task=SimpleNamespace(loss_weights={"loss": 1.0}), end=5)
     backlog = Backlog(TrainState(), DistContext(), SimpleNamespace(log=lines.append, status={}), Clock(device))
     for step in range(1, 6):
         device.now = step**2

@@ -6,6 +6,7 @@ import pytest
 
 import trainnb
 from trainnb.common.errors import missing_extra
+from trainnb.hooks.events import EndEvent, Event
 from trainnb.rundir.files import RunDir
 from trainnb.training.metrics.trackers import Trackers
 
@@ -21,8 +22,8 @@ def job(monkeypatch, tmp_path):
 
 def finish(trackers):
     for step in (2, 3):
-        trackers.log({"step": step, "loss": 1 / step})
-    trackers.predictions([{"id": 1, "label": "<script>"}])
+        trackers.tell("on_update", Event(step, {"loss": 1 / step}))
+    trackers.tell("on_end", EndEvent(3, {"splits": {}}, lines=lambda: [{"id": 1, "label": "<script>"}]))
     trackers.close()
 
 
@@ -47,7 +48,7 @@ def test_a_tracker_that_breaks_half_way_is_reported_once(job, tmp_path):
 
     warnings = []
     trackers = Trackers(job, RunDir(tmp_path), warn=warnings.append)
-    trackers.log({"step": 1, "loss": 1.0})
+    trackers.tell("on_update", Event(1, {"loss": 1.0}))
     assert not warnings
     wandb.teardown()  # Ends the client's service process.
     finish(trackers)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from .progress import tell
 from ..common.errors import TrainnbError
 from ..config.files import require_readable
 from ..config.registry import task_kinds, task_module
@@ -49,6 +50,8 @@ def find_model(path: str | os.PathLike[str]) -> tuple[str, Path]:
             task_settings(about.get("task"))
         except ValueError as error:
             raise TrainnbError(f"{folder}: {error}") from None
+        if warning := about.get("warning"):
+            tell(f"Warning: {warning}")
         return about["task"], folder
     if (folder / CHECKSUMS).exists():
         require_whole_model(folder)

@@ -62,14 +62,18 @@ def earlier_runs(after: Earlier) -> tuple[RunDir, ...]:
 _PREPARE = "import trainnb\n\ntrainnb.prepare(trainnb.from_parameters(globals()))"
 
 
-def _check(job: Job, site: Profile, after: Sequence[RunDir], *, prepare: bool) -> tuple[Check, set[str]]:
+def _check(
+    job: Job, site: Profile, after: Sequence[RunDir], in_recipe: set[str], *, prepare: bool
+) -> tuple[Check, set[str]]:
     """The check, and the fields that were left for later."""
     elsewhere = [*site.node_local, *(str(run.path) for run in after)]
     later = {field for field, path in job_paths(job) if is_under(path, elsewhere)}
     if prepare or any(not read_json(Submission(run).terms).get("trains", True) for run in after):
         later.add("data")
     check = check_job(job, read_data=later <= {"init_from", "branch_from"})
-    later |= job.task.left_to_recipe()
+    if "hooks.code" in in_recipe:  # It will be another run than the one of this job.
+        check, later = replace(check, data=()), later | {"run_dir"}
+    later |= in_recipe
     has_data = job.data is not None or job.sample or job.task.own_data()
     findings = [item for item in check.findings if item.field not in later or item.field == "data" and not has_data]
     return replace(check, findings=tuple(findings)), later
@@ -98,8 +102,8 @@ def make_request(
             "The recipe or the job holds a token, which would be copied to the run. Use the environment."
         )
     layout = layout_to_submit(job, site)
-    check, later = _check(job.model_copy(update=vars(layout)), site, after, prepare=prepare)
-    in_recipe = job.task.left_to_recipe()
+    in_recipe = recipe.left_to_cells(job)
+    check, later = _check(job.model_copy(update=vars(layout)), site, after, in_recipe, prepare=prepare)
     if check.errors or not dry_run and (not later or not (job.data or job.sample or job.task.own_data() or in_recipe)):
         check.require()
     stand_in = {

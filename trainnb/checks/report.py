@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from .hooks import check_hooks, check_hooks_code
 from trainnb.checks.job import (
     check_arithmetic,
     check_compile,
@@ -201,10 +202,10 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
     storage = storage_of(job, memory.need) if memory and job.max_steps != 0 else None
     plan = make_plan(sized, layout, [summary.rows.get("train") for summary in data])
     counts_exactly = getattr(costs, "counts_exactly", None)
-    if memory and counts_exactly and counts_exactly(sized, config, with_data=bool(data)):
+    if memory and counts_exactly and not job.has_own_model and counts_exactly(sized, config, with_data=bool(data)):
         plan = replace(plan, parameters=memory.need.parameters)
     found.add([*check_arithmetic(job, plan), *check_rates(job), *check_unused(job), *check_selection(job, plan)])
-    found.add([*check_lora(job), *check_patterns(job, config)])
+    found.add([*check_lora(job), *check_patterns(job, config), *check_hooks(job)])
     with found.catching("deepspeed"):
         deepspeed = deepspeed_config(job, plan, model_width(config))
     check = Check(job, plan, (), deepspeed, tuple(data), memory, storage, config if read_data else None)
@@ -213,6 +214,8 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
     if data:
         with found.catching("run_dir"):
             _check_history(check)
+    with found.catching("hooks.code"):
+        found.add(check_hooks_code(job, check.run_dir if data else None) if read_data else ())
     order = ("error", "warning", "note")
     return replace(check, findings=tuple(sorted(found, key=lambda finding: order.index(finding.level))))
 

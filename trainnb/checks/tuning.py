@@ -44,7 +44,10 @@ _HEADS = (
 
 def check_patterns(job: Job, config: Mapping[str, Any] | None) -> Iterator[Finding]:
     """Patterns that match nothing in the stored model."""
-    if not job.freezes or not config or not (stored := stored_shapes(job)):
+    by_name = {f"optimizer.{name}": getattr(job.optimizer, name) for name in ("rate_factors", "weight_decays")}
+    if not (job.freezes or any(by_name.values())) or not config or "edit_model" in job.hooks.methods:
+        return
+    if not (stored := stored_shapes(job)):
         return
     body = _BODIES.get(config.get("model_type", ""))
     shapes = {name.replace(".gamma", ".weight").replace(".beta", ".bias"): shape for name, shape in stored.items()}
@@ -53,7 +56,9 @@ def check_patterns(job: Job, config: Mapping[str, Any] | None) -> Iterator[Findi
     # A head that shares the embeddings' weight is not stored, and cannot be adapted.
     untied = [head for head in _HEADS if head not in ("lm_head", "proj_out")]
     heads = [f"{head}.{leaf}" for head in _HEADS for leaf in ("weight", "bias")]
+    adapters = [f"{name}.lora_{side}.weight" for name in linear for side in "AB"] if job.lora.rank else []
     for field, patterns, names, added, what in (
+        *((field, tuple(given), [*shapes, *adapters], heads, "weights") for field, given in by_name.items()),
         ("freeze", job.freeze, list(shapes), heads, "weights"),
         ("lora.modules_to_save", job.lora.modules_to_save, list(shapes), heads, "weights"),
         ("lora.targets", job.lora.patterns or (), linear, untied, "linear layers"),

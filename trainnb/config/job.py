@@ -6,6 +6,7 @@
 __all__ = ['Interval', 'Job']
 
 # %% ../../nbs/config/job.ipynb #961a2217
+import re
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt, SerializeAsAny, field_validator, model_validator
@@ -14,6 +15,7 @@ from pydantic_core import to_jsonable_python
 from ..common.errors import suggest
 from .fields import Section, setting
 from trainnb.config.sections import (
+    AttachedHooks,
     Checkpoints,
     DeepSpeed,
     Lora,
@@ -22,6 +24,7 @@ from trainnb.config.sections import (
     Parallel,
     Pattern,
     Schedule,
+    Scores,
     Splits,
     TaskSettings,
     task_settings,
@@ -128,6 +131,7 @@ class Job(Section):
     checkpoints: Checkpoints = Checkpoints()
     deepspeed: DeepSpeed = DeepSpeed()
     tracking: Tracking = Tracking()
+    hooks: AttachedHooks = AttachedHooks()
 
     @field_validator("task", mode="before")
     @classmethod
@@ -171,7 +175,11 @@ class Job(Section):
             raise ValueError("init_from and branch_from are both set; keep one")
         if self.trace_steps and self.trace_steps[0] > self.trace_steps[1]:
             raise ValueError(f"trace_steps={list(self.trace_steps)} ends before it begins")
+        if taken := sorted(self.hooks.scores.keys() & self.task.offered_scores().keys()):
+            raise ValueError(f"the hooks' score {taken[0]!r} is one of the task's own. Give it another name")
         monitor = self.checkpoints.monitor
+        if monitor in self.scores and not re.fullmatch(r"[\w.@+ -]{1,80}", monitor):
+            raise ValueError(f"the score {monitor!r} cannot be part of a checkpoint's name. Use letters, digits and _")
         if monitor is not None and monitor not in self.scores:
             raise ValueError(f"checkpoints.monitor={monitor!r} is not a score. {suggest(monitor, self.scores)}")
         if monitor is None and self.checkpoints.patience is not None:
@@ -179,9 +187,19 @@ class Job(Section):
         return self
 
     @property
-    def scores(self) -> dict[str, Literal["min", "max"]]:
+    def scores(self) -> Scores:
         """The scores that can be monitored, each with its better direction."""
-        return self.task.offered_scores()
+        return self.task.offered_scores() | self.hooks.scores
+
+    @property
+    def monitors_own_score(self) -> bool:
+        """Whether a user's code gives the score that picks the best weights."""
+        return self.checkpoints.monitor in {*self.hooks.scores, *getattr(self.task, "own_scores", ())}
+
+    @property
+    def has_own_model(self) -> bool:
+        """Whether a user's code makes or edits the model, so that its configuration does not say what it is."""
+        return self.task.runs_user_code or "edit_model" in self.hooks.methods
 
     @property
     def loaders(self) -> int:

@@ -15,6 +15,8 @@ def learning_rate(job: Job, step: int, total: int) -> float:
     """The learning rate of update `step`, counted from 1, in a phase of `total` updates."""
     schedule, peak = job.schedule, job.learning_rate
     warmup = schedule.warmup_steps or round((schedule.warmup_fraction or 0) * total, 6)
+    if step < warmup and schedule.warmup_shape == "exponential":
+        return schedule.start_rate * math.pow(peak / schedule.start_rate, step / warmup)
     if step < warmup:
         rise = math.log(step) / math.log(warmup) if schedule.warmup_shape == "log" else step / warmup
         return schedule.start_rate + (peak - schedule.start_rate) * rise

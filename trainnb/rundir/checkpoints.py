@@ -59,7 +59,9 @@ class Checkpoint:
 
     @property
     def resumable(self) -> bool:
-        return bool(self.files("optimizer")) if self.state else not self.path.name.endswith("-weights")
+        if not self.state:
+            return not self.path.name.endswith("-weights")
+        return bool(self.files("optimizer") or self.state.get("stateless_optimizer"))
 
     def files(self, kind: str) -> list[Path]:
         """Its `model` or its `optimizer` files."""

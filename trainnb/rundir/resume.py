@@ -105,7 +105,7 @@ def has_ended(run: RunDir, job: Job, total_steps: int) -> bool:
 def lost_results(run: RunDir) -> str | None:
     """What is wrong with the results of a run that has ended, or None."""
     then = make_job(read_json(run.data)["job"])
-    return outputs_damage(run, predicted=then.final_evaluation, configured=not then.task.runs_user_code)
+    return outputs_damage(run, predicted=then.final_evaluation, configured=not then.has_own_model)
 
 
 def is_finished(run: RunDir, job: Job, total_steps: int) -> bool:
@@ -113,16 +113,17 @@ def is_finished(run: RunDir, job: Job, total_steps: int) -> bool:
     return has_ended(run, job, total_steps) and not lost_results(run)
 
 # %% ../../nbs/rundir/resume.ipynb #6907d78b
-def edited_code_warning(run: RunDir, job: Job) -> str | None:
-    """What to say if the job's code is not what the run was last trained with."""
-    then = read_json(run.data).get("job", {}).get("task", {}).get("code_hashes", {})
-    now, status = getattr(job.task, "code_hashes", {}), run.read_status()
+def edited_code_warning(run: RunDir, job: Job, section: str) -> str | None:
+    """What to say if the code of the job's `task` or `hooks` is not what the run was last trained with."""
+    then = read_json(run.data).get("job", {}).get(section, {}).get("code_hashes", {})
+    now, status = getattr(getattr(job, section), "code_hashes", {}), run.read_status()
     edited = [name for name in now if then.get(name, now[name]) != now[name]]
     if not edited or "python" in edited or not (status.get("checkpoint") or status["state"] == "finished"):
         return None
+    whose = "task's" if section == "task" else "hooks'"
     return (
-        f"The task's code has changed ({', '.join(edited[:5])}) since {run.path} was trained, and its version has not. "
-        "What that run has learnt comes from the earlier code. To train afresh, raise the task's version."
+        f"The {whose} code has changed ({', '.join(edited[:5])}) since {run.path} was trained, and the version has "
+        f"not. What that run has learnt comes from the earlier code. To train afresh, raise the {whose} version."
     )
 
 # %% ../../nbs/rundir/resume.ipynb #76deb476

@@ -8,7 +8,7 @@ __all__ = ['Record', 'AnyUnfinished', 'Criterion', 'BatchSeed', 'seed_globals', 
 # %% ../../nbs/tasks/base.ipynb #d2d46761
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -98,6 +98,15 @@ class Task(ABC):
     """Further parameters that LoRA trains whole."""
     criterion: Criterion | None = None
     """A user's loss, in place of the head's own: from fp32 logits and labels, a row a target, to a loss for each."""
+    optimizer: Callable[[list[dict[str, Any]]], Any] | None = None
+    """Makes a user's optimizer, from parameter groups."""
+    scorers: Sequence[Callable[[Any], Mapping[str, Any]]] = ()
+    """A user's scores, from a data frame of a split's `prediction`s."""
+    fits_stock_class = True
+    """Whether the weights are those that the task's `load_model` expects. A hook may have added some."""
+
+    def before_building(self) -> None:  # noqa: B027
+        """The place for code that makes real parameters, which in `build_model` would be put on the meta device."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -142,6 +151,10 @@ class Task(ABC):
     @abstractmethod
     def prediction(self, split: str, row: int, record: Record) -> Record:
         """A row's line in `predictions.jsonl`."""
+
+    def examples(self, rows: Indices) -> list[Record]:
+        """These training rows as a person would read them, for `replay`."""
+        return [{} for _ in rows]
 
     @abstractmethod
     def export(self, folder: Path) -> None:

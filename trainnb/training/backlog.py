@@ -92,7 +92,7 @@ class Backlog:
                 state.timed_samples += line["samples"]
                 state.timed_tokens += line["tokens"]
                 state.timed_seconds += line["step_seconds"]
-            if step % phase.job.log_every == 0 or step == phase.end:
+            if phase.logs(step):
                 self.logger.log(line)
                 self.logger.status["loss"] = line["loss"]
 

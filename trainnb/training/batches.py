@@ -36,6 +36,10 @@ class Phase:
     def end(self) -> int:
         return self.after + (self.plan.total_steps or 0)
 
+    def logs(self, step: int) -> bool:
+        """Whether that update has a line in `metrics.jsonl`."""
+        return step % self.job.log_every == 0 or step == self.end
+
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -59,20 +63,33 @@ class StepDataset(Dataset[list[MicroBatch]]):
     def __init__(self, phase: Phase, dist: DistContext) -> None:
         self.phase, self.dist = phase, dist
 
-    def __getitem__(self, step: int) -> list[MicroBatch]:
-        job, plan, examples = self.phase.job, self.phase.plan, self.phase.task.splits["train"]
-        epoch, index = divmod(step - self.phase.after - 1, plan.steps_per_epoch or 1)
+    def _place(self, step: int) -> tuple[int, int]:
+        """The epoch, and the update's number in it, from 0."""
+        return divmod(step - self.phase.after - 1, self.phase.plan.steps_per_epoch or 1)
+
+    def seed(self, step: int) -> BatchSeed:
+        return BatchSeed(self.phase.job.seed, self._place(step)[0], step)
+
+    def rows(self, step: int) -> Indices:
+        """Those of the whole update."""
+        job, examples, (epoch, index) = self.phase.job, self.phase.task.splits["train"], self._place(step)
         start = index * job.global_batch_size
         positions = np.arange(start, min(start + job.global_batch_size, len(examples)))
-        rows = examples.order(positions, seed=job.seed, epoch=epoch)
-        parts = micro_batches(
+        return examples.order(positions, seed=job.seed, epoch=epoch)
+
+    def parts(self, rows: Indices) -> list[Indices]:
+        """This worker's share of an update's `rows`, by micro-batch."""
+        return micro_batches(
             rows,
-            examples.lengths(rows),
+            self.phase.task.splits["train"].lengths(rows),
             rank=self.dist.data_rank,
             workers=self.dist.data_size,
-            limit=plan.micro_batch_size,
+            limit=self.phase.plan.micro_batch_size,
         )
-        return [make_micro_batch(examples, part, BatchSeed(job.seed, epoch, step), rows[:1]) for part in parts]
+
+    def __getitem__(self, step: int) -> list[MicroBatch]:
+        examples, rows = self.phase.task.splits["train"], self.rows(step)
+        return [make_micro_batch(examples, part, self.seed(step), rows[:1]) for part in self.parts(rows)]
 
 # %% ../../nbs/training/batches.ipynb #5179dd1a
 def _ignore_signals(_: int) -> None:

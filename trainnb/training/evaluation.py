@@ -20,6 +20,7 @@ from ..data.order import Indices, micro_batches
 from ..tasks.base import Record, Split
 from .batches import MicroBatch, Phase, make_micro_batch, prefetch
 from .engines.base import Engine
+from .hooks.scores import all_scores
 from .runtime.distributed import DistContext
 from .votes import LateVote
 
@@ -62,7 +63,7 @@ def evaluate(phase: Phase, split: str, engine: Engine, dist: DistContext, betwee
     reports = dist.rank == rank * dist.parallel.tensor
     found = {row: record for part in dist.gather(mine if reports else {}) for row, record in part.items()}
     records = [found[row] for row in sorted(found)]
-    scores = {"examples": len(records), **task.score(split, records)} if dist.is_main and examples.labelled else None
+    scores = all_scores(task, split, records) if dist.is_main and examples.labelled else None
     return Evaluation(dist.broadcast(scores), records)
 
 # %% ../../nbs/training/evaluation.ipynb #08d1f061

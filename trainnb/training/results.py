@@ -6,8 +6,11 @@
 __all__ = ['finish']
 
 # %% ../../nbs/training/results.ipynb #a7b84d63
+import functools
+import json
 import shutil
 import traceback
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,9 +21,10 @@ from ..common.atomic import flush_to_disk, write_atomically
 from ..common.errors import TrainnbError
 from ..config.files import FORMAT_VERSION
 from ..config.registry import task_module
+from ..hooks.events import EndEvent
 from ..rundir.checkpoints import partial_folder
 from ..rundir.files import CHECKSUMS, MODEL_NOTE, RunDir, read_json, to_json, write_json, writing
-from ..rundir.metrics import scalars
+from ..rundir.metrics import LogTail
 from trainnb.rundir.outputs import (
     adapter_is_whole,
     best_weights,
@@ -33,6 +37,7 @@ from .checkpoint.files import SafetensorsReader, write_state
 from .engines.source import Weights
 from .evaluation import Evaluation
 from .export import read_adapter, write_adapter, write_merged
+from .hooks.scores import prediction_lines
 from .trainer import Trainer
 
 # %% ../../nbs/training/results.ipynb #b7600f00
@@ -77,11 +82,12 @@ def _load_back(folder: Path, kind: str) -> None:
 
 def _export(run: RunDir, trainer: Trainer) -> None:
     partial = partial_folder(run.path, run.model.name)
+    kind = trainer.job.task.kind if trainer.phase.task.fits_stock_class else "custom"
     if trainer.dist.is_main:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         trainer.phase.task.export(partial)
-        write_json(partial / MODEL_NOTE, {"format_version": FORMAT_VERSION, "task": trainer.job.task.kind})
+        write_json(partial / MODEL_NOTE, {"format_version": FORMAT_VERSION, "task": kind})
     trainer.dist.barrier()
     engine, dist, heartbeat = trainer.engine, trainer.dist, trainer.logger.heartbeat
     if trainer.job.freezes:
@@ -93,8 +99,10 @@ def _export(run: RunDir, trainer: Trainer) -> None:
     if trainer.dist.is_main:
         if warning := trainer.phase.task.complete_export(partial):
             run.note(f"Warning: {warning}")
+            if "edit_model" in trainer.job.hooks.methods:  # Whoever loads it is told too.
+                write_json(partial / MODEL_NOTE, read_json(partial / MODEL_NOTE) | {"warning": warning})
         trainer.logger.heartbeat()
-        _load_back(partial, trainer.job.task.kind)
+        _load_back(partial, kind)
         list_outputs(partial)
         trainer.logger.heartbeat()
     adapter = partial_folder(run.path, run.adapter.name)
@@ -110,22 +118,21 @@ def _export(run: RunDir, trainer: Trainer) -> None:
 def _write_predictions(run: RunDir, trainer: Trainer, results: dict[str, Evaluation]) -> list[str]:
     """Gives the names of the files."""
     names = [path.name for path in run.predictions_of(list(results)).values()]
-    task, trackers = trainer.phase.task, trainer.logger.trackers
+    task = trainer.phase.task
     # Those of this run before it was lengthened. Some have its score in their names.
     for stale in run.written_predictions():
         stale.unlink()
     for split, path in run.predictions_of(list(results)).items():
-        lines = [task.prediction(split, row, record) for row, record in enumerate(results[split].records)]
-        write_atomically(path, map(to_json, lines))
-        if trackers and path == run.predictions:
-            trackers.predictions(lines)
+        write_atomically(path, map(to_json, prediction_lines(task, split, results[split].records)))
     for split, result in results.items():
         for name, text in task.reports(split, result.records).items():
             write_atomically(run.path / name, text)
             names.append(name)
-        if trackers and result.scores and split != "validation":
-            trackers.log({"step": trainer.state.step, split: scalars(result.scores)})
     return names
+
+
+def _prediction_lines(run: RunDir) -> Iterator[dict[str, Any]]:
+    return map(json.loads, LogTail(run.predictions).lines())
 
 
 def _summary(run: RunDir, trainer: Trainer, results: dict[str, Evaluation], step: int) -> dict[str, Any]:
@@ -155,14 +162,16 @@ def finish(run: RunDir, trainer: Trainer) -> None:
     step, results = _load_best(run, trainer), {}
     if trainer.state.step < trainer.phases[-1].end:
         patience, monitor = trainer.job.checkpoints.patience, trainer.job.checkpoints.monitor
-        trainer.logger.note(
-            f"Stopping early at update {trainer.state.step}: {patience} evaluations without a better {monitor}."
+        why = (
+            "a hook asked for it" if trainer.state.stop_asked else f"{patience} evaluations without a better {monitor}"
         )
+        trainer.logger.note(f"Stopping early at update {trainer.state.step}: {why}.")
     for split in trainer.phase.task.splits if trainer.job.final_evaluation else ():
         if split != "train":
             results[split] = split == "validation" and trainer.validation or trainer.evaluate(split, step)
-    if trainer.state.step == 0 and (validation := results.get("validation")) and validation.scores:
-        trainer.logger.log({"step": 0, "eval": scalars(validation.scores)})
+    unlogged = trainer.state.step == 0 and trainer.state.evaluated_step is None
+    if unlogged and (validation := results.get("validation")) and validation.scores:
+        trainer.log_validation(validation)
     trainer.logger.alive()
     trainer.logger.write_status(activity="writing results")
     timing = trainer.timer.report()
@@ -171,11 +180,12 @@ def finish(run: RunDir, trainer: Trainer) -> None:
         if trainer.dist.is_main:
             set_changed_aside(run)
             names = _write_predictions(run, trainer, results)
-            if trainer.logger.trackers:
-                trainer.logger.trackers.finish(trainer.state.timed_samples, trainer.state.timed_seconds)
             summary = _summary(run, trainer, results, step) | timing
             if read_json(run.attempt).get("keep_timing"):  # How it was trained is in the summary of that attempt.
                 summary = read_json(run.summary) | {key: summary[key] for key in ("model_step", "eval", "splits")}
             write_json(run.summary, summary)
             folders = [run.model, run.adapter] if trainer.job.lora.rank else [run.model]
             list_outputs(run.path, [*names, run.summary.name, *(f"{one.name}/{CHECKSUMS}" for one in folders)])
+    if trainer.dist.is_main:
+        lines = functools.partial(_prediction_lines, run)
+        trainer.logger.log_end(EndEvent(trainer.state.step, summary, trainer.state.timed_seconds, lines=lines))

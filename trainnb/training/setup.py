@@ -18,6 +18,8 @@ from ..config.changes import phases
 from ..config.job import Job
 from ..config.plan import Layout, make_plan
 from ..config.registry import task_module
+from ..hooks.base import Hooks
+from ..hooks.divergence import UntilDivergence
 from ..rundir.checkpoints import Checkpoint
 from ..rundir.files import RunDir, read_json
 from ..tasks.base import Task
@@ -28,6 +30,7 @@ from .engines.base import Engine
 from .engines.ddp import TorchEngine
 from .engines.source import Weights
 from .evaluation import try_test_splits
+from .hooks.runner import HookRunner, load_hooks, with_hooks
 from .metrics.logger import MetricsLogger
 from .metrics.timing import Timer
 from .results import finish
@@ -39,10 +42,13 @@ from .state import TrainState
 from .trainer import Stop, Trainer
 
 # %% ../../nbs/training/setup.ipynb #7587fd2a
-def make_phases(job: Job, folder: Path, workers: int, micro_batch_sizes: list[int] | None = None) -> list[Phase]:
+def make_phases(
+    job: Job, folder: Path, workers: int, micro_batch_sizes: list[int] | None = None, hooks: Hooks | None = None
+) -> list[Phase]:
     """Each phase with its task and its steps. `micro_batch_sizes` are what the launcher made of `auto`."""
     jobs = phases(job)
     tasks: list[Task] = [task_module(job.task.kind, "task").make_task(one, folder) for one in jobs]
+    tasks = with_hooks(tasks, hooks, job)
     plan = make_plan(job, Layout(processes=workers), [len(task.splits.get("train", ())) for task in tasks])
     result: list[Phase] = []
     for index, (one, task, its_plan) in enumerate(zip(jobs, tasks, plan.each_phase, strict=True)):
@@ -92,8 +98,9 @@ def run_training(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, lo
     dist = replace(dist, parallel=job.parallel)
     if workers != attempt["workers"]:
         raise TrainnbError(f"{attempt['workers']} workers were planned, but {workers} were started.", field="processes")
+    hooks = load_hooks(job)
     with reading_whole(attempt.get("occasion")):
-        every = make_phases(job, run.path, workers, attempt.get("micro_batch_sizes"))
+        every = make_phases(job, run.path, workers, attempt.get("micro_batch_sizes"), hooks)
     checkpoint = Checkpoint.open(Path(attempt["checkpoint"])) if attempt["checkpoint"] else None
     weights = StoredWeights(every[0].task, job, checkpoint, device.torch)
     engine = _make_engine(run, every[0], device, weights, dist)
@@ -101,7 +108,10 @@ def run_training(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, lo
         engine.create_moments()
     state = _restored_state(run, engine, checkpoint)
     plans = [phase.plan for phase in every]
-    logger = MetricsLogger(run, job, plans, state.step, is_main=dist.is_main, alive=watchdog.alive)
+    whole, range_test = not (job.parallel.used or job.zero_stage == 3), bool(attempt.get("range_test"))
+    runner = HookRunner(UntilDivergence() if range_test else hooks, dist, engine.model if whole else None, run.note)
+    runner.load(state.hooks)
+    logger = MetricsLogger(run, job, plans, state.step, is_main=dist.is_main, alive=watchdog.alive, hooks=runner)
     try:
         load_buffers(engine, weights, logger.note)
         if job.freezes:
@@ -121,6 +131,7 @@ def run_training(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, lo
             timer=timer,
             watchdog=watchdog,
             saved=own,
+            saves=not range_test,
         )
         gc.freeze()  # What exists now stays, so collections during training need not look at it.
         gc.set_threshold(2000)
@@ -129,7 +140,8 @@ def run_training(run: RunDir, watchdog: Watchdog, *, rank: int, workers: int, lo
         logger.write_status(activity="training")
         try:
             trainer.train()
-            finish(run, trainer)
+            if not range_test:
+                finish(run, trainer)
             end = {"state": "finished", "reason": None}
         except Stop:
             logger.write_status(activity="saving")

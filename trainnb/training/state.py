@@ -27,6 +27,10 @@ class TrainState:
     best_scores: list[float] = field(default_factory=list)
     best_step: int | None = None
     evaluations_since_best: int = 0
+    stop_asked: bool = False
+    """Whether a hook has ended training."""
+    hooks: str | None = None
+    """The hooks' attributes when this was saved. Only the main worker has them."""
     timed_on: int = 0
     """The number of workers that the three totals below were measured on."""
     timed_samples: float = 0

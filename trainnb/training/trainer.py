@@ -10,10 +10,12 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import KW_ONLY, InitVar, dataclass
+from functools import partial
 
-from ..common.errors import TrainnbError
-from ..config.job import Interval
+from ..common.errors import TrainnbError, suggest
+from ..config.job import Interval, Job
 from ..data.order import derive_seed
+from ..hooks.events import EvaluationEvent
 from ..rundir.metrics import scalars
 from ..tasks.base import seed_globals
 from .backlog import Backlog, not_finite
@@ -21,6 +23,7 @@ from .batches import Phase, Share, shares
 from .checkpoint.manager import CheckpointManager
 from .engines.base import Engine
 from .evaluation import Evaluation, evaluate
+from .hooks.scores import prediction_lines
 from .metrics.logger import MetricsLogger
 from .metrics.timing import Timer
 from .runtime.distributed import DistContext
@@ -57,9 +60,11 @@ class Trainer:
     watchdog: Watchdog
     saved: InitVar[bool]
     """Whether `state` comes from a checkpoint of this run."""
+    saves: bool = True
+    """A range test saves nothing."""
 
     def __post_init__(self, saved: bool) -> None:
-        state, self.job = self.state, self.phases[0].job
+        state, self.job, self.hooks = self.state, self.phases[0].job, self.logger.hooks
         self.saved_step = state.step if saved else 0
         if state.timed_on != self.dist.world_size and state.step < self.phases[-1].end:
             state.timed_on = self.dist.world_size
@@ -75,12 +80,13 @@ class Trainer:
 
     @property
     def done(self) -> bool:
-        return self.state.step == self.phases[-1].end or self.state.out_of_patience(self.job)
+        return self.state.step == self.phases[-1].end or self.state.out_of_patience(self.job) or self.state.stop_asked
 
     def train(self) -> None:
         """Ends with a checkpoint, also when it raises `Stop`."""
         self.engine.module.train()
         try:
+            _try_scores(self)
             _between_updates(self)
             for phase in self.phases:
                 if not self.done and self.state.step < phase.end:
@@ -107,6 +113,11 @@ class Trainer:
         with self.timer.part("evaluation"):
             return evaluate(self.phase, split, self.engine, self.dist, between)
 
+    def log_validation(self, validation: Evaluation) -> None:
+        lines = partial(prediction_lines, self.phase.task, "validation", validation.records)
+        self.logger.log_evaluation(EvaluationEvent(self.state.step, scalars(validation.scores or {}), lines=lines))
+        self.hooks.agree(self.state, "on_evaluation")
+
 # %% ../../nbs/training/trainer.ipynb #4c2609ba
 def _train_phase(trainer: Trainer, phase: Phase) -> None:
     engine, dist, timer, backlog = trainer.engine, trainer.dist, trainer.timer, trainer.backlog
@@ -119,7 +130,8 @@ def _train_phase(trainer: Trainer, phase: Phase) -> None:
         backlog.log(losses)
         _obey(trainer, votes, share)
         pauses = votes.overdue or step == phase.end or any(is_due(every, phase, step) for every in intervals)
-        ahead = None if pauses or votes.slow or dist.world_size == 1 else _cast(trainer, coming)
+        watched = trainer.hooks.listens("on_update") and phase.logs(step)
+        ahead = None if pauses or watched or votes.slow or dist.world_size == 1 else _cast(trainer, coming)
         try:
             update = queue_update(
                 phase,
@@ -139,6 +151,9 @@ def _train_phase(trainer: Trainer, phase: Phase) -> None:
         trainer.state.step, trainer.validation = step, None
         timer.step_done(step, counts.tokens)
         trainer.logger.heartbeat(step=step, activity="training")
+        if watched:
+            backlog.flush()
+            trainer.hooks.agree(trainer.state, "on_update")
         if _between_updates(trainer, save=votes.overdue):
             backlog.start_clock()
         if trainer.done:
@@ -180,6 +195,7 @@ def _between_updates(trainer: Trainer, *, save: bool = False) -> bool:
     if due and step == phase.end and _save(trainer, None, resumable=True):  # First, since evaluation can fail.
         score, _ = _validate(trainer)
         trainer.logger.write_status(activity="saving")
+        state.hooks = trainer.hooks.dump()
         trainer.checkpoints.add_score(state, score)
         trainer.logger.write_status(activity="training")
         return True
@@ -188,6 +204,22 @@ def _between_updates(trainer: Trainer, *, save: bool = False) -> bool:
     if save or among_best:
         _save(trainer, score, resumable=save or not job.checkpoints.best_weights_only)
     return due or save
+
+
+def _require_monitored(job: Job, validation: Evaluation) -> None:
+    monitor, scores = job.checkpoints.monitor, validation.scores
+    if job.monitors_own_score and scores and monitor not in scores:
+        message = f"checkpoints.monitor={monitor!r} is declared in scores, but score does not give it."
+        raise TrainnbError(f"{message} {suggest(monitor, scalars(scores))}", field="checkpoints.monitor")
+
+
+def _try_scores(trainer: Trainer) -> None:
+    """Call a user's `score` on the first weights, so that a slip in it costs no training. Nothing of this is logged."""
+    job, task = trainer.job, trainer.phase.task
+    comes_anyway = task.evaluate_first and job.final_evaluation
+    if task.scorers and "validation" in task.splits and not (trainer.state.step or trainer.done or comes_anyway):
+        with trainer.hooks.rehearsal():
+            _require_monitored(job, trainer.evaluate("validation", 0))
 
 
 def _validate(trainer: Trainer) -> tuple[float | None, bool]:
@@ -200,7 +232,10 @@ def _validate(trainer: Trainer) -> tuple[float | None, bool]:
         if not math.isfinite(scores[name]):
             raise not_finite(f"The validation {name}", step, saved=0 < step == trainer.saved_step)
     state.evaluated_step = step
-    trainer.logger.log({"step": step, "eval": scores})
+    _require_monitored(trainer.job, trainer.validation)
+    if trainer.job.monitors_own_score and monitor not in scores and step:
+        trainer.logger.note(f"Warning: {monitor} is not a finite number at update {step}, which so cannot be the best.")
+    trainer.log_validation(trainer.validation)
     if step == 0:
         state.scores_before = scores
     # Scores of different phases are of different data, so only the last phase's compete.
@@ -213,10 +248,15 @@ def _save(trainer: Trainer, score: float | None, *, resumable: bool, stopping: b
     """Whether there was anything to save. A finite score shows that an fp16 overflow has spared the weights."""
     trainer.backlog.flush()
     step = trainer.state.step
-    if not step or score is None and (step == trainer.saved_step or not trainer.backlog.loss_is_finite):
+    if (
+        not (step and trainer.saves)
+        or score is None
+        and (step == trainer.saved_step or not trainer.backlog.loss_is_finite)
+    ):
         return False
     trainer.logger.alive()
     trainer.logger.write_status(activity="saving")
+    trainer.state.hooks = trainer.hooks.dump()
     overlap = not (stopping or trainer.done or step == trainer.phase.end)
     with trainer.timer.part("checkpoint"):
         trainer.checkpoints.save(trainer.state, score, resumable=resumable, overlap=overlap)

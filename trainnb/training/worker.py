@@ -10,6 +10,7 @@ import faulthandler
 import gc
 import logging
 import os
+import pdb
 import socket
 import sys
 import time
@@ -50,8 +51,18 @@ def describe_error(error: BaseException) -> str:
     return str(error) if isinstance(error, TrainnbError) else "".join(traceback.format_exception(error)).rstrip()
 
 # %% ../../nbs/training/worker.ipynb #0a76ff09
+def _no_debugger(*_: object, **__: object) -> None:
+    """Stands in for `pdb.set_trace`, which `breakpoint()` calls. Nobody could type to it."""
+    caller = traceback.extract_stack(limit=2)[0]
+    raise TrainnbError(
+        f"{caller.name} reached a breakpoint on line {caller.lineno}, in a worker, which has no keyboard. To debug an "
+        "update in the notebook, use trainnb.replay(job, step).loss()."
+    )
+
+
 def main(folder: str) -> None:
     gc.set_threshold(100_000)  # At the default, a quarter of the time to import torch and transformers is collection.
+    pdb.set_trace = _no_debugger
     run = RunDir(folder)
     watchdog = Watchdog(run)
     watchdog.start()

@@ -98,8 +98,8 @@ class SubmitRequest:
     def write(self) -> None:
         """Take the snapshot."""
         snapshot, submission, site = Snapshot(self.run), Submission(self.run), self.site
-        # A task that was attached in this kernel may use any module that is loaded here.
-        attached = self.job.task.runs_user_code and not self.job.task.left_to_recipe()
+        # Hooks or a task that were attached in this kernel may use any module that is loaded here.
+        attached = self.job.hooks.code or self.job.task.runs_user_code and not self.job.task.left_to_recipe()
         loaded = [name for name in sys.modules if "." not in name] if attached else []
         copy_code(snapshot, own_files([*self.recipe.imports(), *loaded], own_roots(self.recipe.path)))
         if hostfile := self.asked is None and hostfile_of(site):

@@ -9,6 +9,7 @@ __all__ = ['Recipe', 'read_recipe']
 import ast
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,12 @@ class Recipe:
 
     def imports(self) -> list[str]:
         return [name for source in self.sources() for name in imported_names(source)]
+
+    def left_to_cells(self, job: Job) -> set[str]:
+        """The fields of `job` that are only known once the notebook has run."""
+        pattern = r"\bHooks\b" if job.task.runs_user_code else r"\.attach\("
+        attaches = any(re.search(rf"^[^#\n]*{pattern}", source, re.MULTILINE) for source in self.sources())
+        return job.task.left_to_recipe() | ({"hooks.code"} if attaches and not job.hooks.code else set())
 
     def defaults(self) -> dict[str, Any]:
         """The values in the parameters cell, and those that papermill has injected into an executed notebook."""

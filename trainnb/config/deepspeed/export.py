@@ -112,7 +112,7 @@ def deepspeed_config(job: Job, plan: Plan, width: int | None) -> dict[str, Any] 
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     if busiest.micro_batch_size * busiest.accumulation_steps * plan.workers == busiest.global_batch_size:
         config = {"train_batch_size": busiest.global_batch_size, **config}
-    if job.optimizer.name == "adamw":
+    if job.optimizer.name == "adamw" and "optimizer" not in job.hooks.methods:
         # torch's fused AdamW serves on the host too, and needs no compiler on the nodes.
         settings = {"lr": job.learning_rate, "betas": list(job.optimizer.betas), "eps": job.optimizer.epsilon}
         settings |= {"weight_decay": job.optimizer.weight_decay, "torch_adam": True}

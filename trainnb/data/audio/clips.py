@@ -253,6 +253,13 @@ class Clips:
         text: str | None = self.table["text"][int(self.rows[row])].as_py()
         return text
 
+    def describe(self, rows: Indices) -> list[dict[str, Any]]:
+        """What a person would want to know of these clips."""
+        return [
+            {"id": self.ids[row], "text": self.text(row), "seconds": float(self.seconds[row]), "where": self.where(row)}
+            for row in rows
+        ]
+
     def where(self, row: int) -> str:
         return str(self.table["place"][int(self.rows[row])].as_py())
 

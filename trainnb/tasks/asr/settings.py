@@ -37,6 +37,7 @@ class Settings(AudioSettings):
     """Speech recognition with a joint CTC and attention loss."""
 
     recipe = "ebranchformer_asr"
+    takes_criterion = True
     scores = {"wer": "min", "cer": "min", "loss": "min"}
     batches_by_length = True
     alternatives = (("tokenizer", "vocab_size"),)

@@ -7,7 +7,7 @@ __all__ = ['SpeechTask', 'make_task']
 
 # %% ../../../nbs/tasks/asr/task.ipynb #39a4e57a
 import json
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from ...config.job import Job
 from ...data.audio.error_rates import error_rates, transcript_files
 from ...data.audio.transcripts import normalise
 from ...data.hub import pretrained_folder
+from ...data.order import Indices
 from ...models.cpu_ops import use_cpu_kernels
 from ...models.speech_layers import FramePacking
 from ...models.weights import InitialWeights, meta_parameters
@@ -69,8 +70,8 @@ class SpeechTask(Task):
         targets, lengths = inputs["ctc_labels"], inputs["ctc_lengths"]
         sizes = torch.tensor(speech.lengths), torch.tensor(lengths)
         ctc = F.ctc_loss(log_probs, targets, *sizes, self.vocabulary.blank, "none", zero_infinity=True)
-        smoothing = self.settings.label_smoothing
-        attention = F.cross_entropy(logits.float(), inputs["labels"], reduction="none", label_smoothing=smoothing)
+        smoothed = partial(F.cross_entropy, reduction="none", label_smoothing=self.settings.label_smoothing)
+        attention = (self.criterion or smoothed)(logits.float(), inputs["labels"])
         return states, ctc_logits, speech, ctc / inputs["ctc_divisors"], attention
 
     def loss(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
@@ -113,6 +114,9 @@ class SpeechTask(Task):
             self.splits[split].reference(row),
         )
         return line if reference is None else {**line, "reference": reference}
+
+    def examples(self, rows: Indices) -> list[Record]:
+        return self.splits["train"].clips.describe(rows)
 
     def reports(self, split: str, records: list[Record]) -> dict[str, str]:
         return transcript_files(split, *self._texts(split, records))

@@ -51,6 +51,7 @@ class Settings(TaskSettings):
     """Fine-tuning or pretraining of a causal language model."""
 
     recipe = "causal_lm"
+    takes_criterion = True
     scores = {"loss": "min", "perplexity": "min", "exact_match": "max", "chrf": "max"}
     parallel_kinds = ("tensor", "pipeline", "context")
     same_in_all_phases = ("tokenizer", "tokenizer_data", "new_weights")

@@ -130,7 +130,7 @@ class CausalLM(Task):
         return self._weights(name, shape)
 
     def loss(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
-        loss = losses(model, inputs).sum()
+        loss = losses(model, inputs, self.criterion).sum()
         return {"loss": reach_all(loss, model) if not self._packed and self._job.zero_stage == "off" else loss}
 
     def predict(self, model: nn.Module, inputs: dict[str, Any], any_unfinished: AnyUnfinished) -> list[Record]:
@@ -167,6 +167,15 @@ class CausalLM(Task):
             return line
         question = rows.question(row)
         return line | {"prompt": question.prompt, "text": record["text"], "reference": question.reference}
+
+    def examples(self, rows: Indices) -> list[Record]:
+        split, decode = self._data.splits["train"], partial(self._data.tokenizer.decode, special=True)
+        documents = {row: split.documents(row) for row in rows.tolist()}
+        return [
+            {"id": split.id(row), "text": "".join(decode(ids.tolist()) for ids, _ in documents[row])}
+            | {"targets": count_targets(documents[row])}
+            for row in rows.tolist()
+        ]
 
     def reports(self, split: str, records: list[Record]) -> dict[str, str]:
         if split != "validation" or not (lines := self._answered(split, records)):

@@ -139,6 +139,10 @@ class Classify(Task):
         encoded, given = self._encoded[split], answer(record, self._classes.labels, self._classes.names)
         return {"id": encoded.id(row), **given, "reference": self._objective.reference(encoded.labels[row])}
 
+    def examples(self, rows: Indices) -> list[Record]:
+        examples = (self._encoded["train"].example(row)._asdict() for row in rows.tolist())
+        return [{name: value for name, value in one.items() if value is not None} for one in examples]
+
     def export(self, folder: Path) -> None:
         self._config.save_pretrained(folder)
         self._tokenizer.save_pretrained(folder)

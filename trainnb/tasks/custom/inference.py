@@ -19,12 +19,12 @@ from ...common.errors import TrainnbError
 from ...config.job import Job
 from ...data.inputs import Input, Inputs, Predictor
 from ...data.reading import Reading
+from ...hooks.pickling import load_class
 from ...models.transfer import prediction_device
 from ..base import Record
 from .base import ROW_GENERATORS, CustomTask
 from .data.contents import contents
 from .data.lines import plain_lines
-from .data.pickling import load_task
 from .export import stock_class
 from .settings import Settings
 
@@ -47,7 +47,7 @@ def _task(job: Job) -> CustomTask:
         raise TrainnbError(
             f"Only the task itself can predict, and {problem}. Attach and train it again.", field="task.code"
         )
-    task: CustomTask = load_task(Path(code))(job)
+    task: CustomTask = load_class(Path(code))(job)
     return task
 
 

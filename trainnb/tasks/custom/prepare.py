@@ -15,15 +15,15 @@ from ...common.errors import Finding, TrainnbError
 from ...config.job import Job
 from ...data.splits import choose_splits
 from ...data.summary import DataSummary
+from ...hooks.pickling import read_class
 from ...rundir.resume import edited_code_warning, run_dir_of
-from .data.pickling import read_task
 from .settings import Settings
 
 # %% ../../../nbs/tasks/custom/prepare.ipynb #ead517d7
 @lru_cache(maxsize=16)
 def _verify(key: tuple[str, int, int, int]) -> None:
     """Once for each state of the file, which may hold a whole model."""
-    read_task(Path(key[0]))
+    read_class(Path(key[0]), "task.code")
 
 
 def inspect(job: Job) -> DataSummary:
@@ -44,7 +44,7 @@ def inspect(job: Job) -> DataSummary:
             name: one.fingerprint(task.contents[source][1] for source in one.sources) for name, one in chosen.items()
         },
     )
-    edited = edited_code_warning(run_dir_of(job, summary.fingerprints), job)
+    edited = edited_code_warning(run_dir_of(job, summary.fingerprints), job, "task")
     return replace(summary, findings=(Finding("warning", "task.version", edited),)) if edited else summary
 
 

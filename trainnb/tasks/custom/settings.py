@@ -9,7 +9,7 @@ __all__ = ['Settings']
 from typing import Literal
 
 from ...config.fields import setting
-from ...config.sections import TaskSettings
+from ...config.sections import Scores, TaskSettings
 
 # %% ../../../nbs/tasks/custom/settings.ipynb #d39958dc
 class Settings(TaskSettings):
@@ -25,7 +25,11 @@ class Settings(TaskSettings):
     code: str | None = setting(None, "The pickled task, which workers run as code.", "execution", location="path")
     contents: dict[str, tuple[int, str]] = setting({}, "The size and a hash of each split that it gave.", "execution")
     code_hashes: dict[str, str] = setting({}, "A hash of each part of its code, to notice an edit.", "execution")
+    own_scores: Scores = setting({}, "Its declared scores, each with its better direction.", "execution")
     read_from: str | None = setting(None, "The job's `data` when it gave them.", "execution")
+
+    def offered_scores(self) -> Scores:
+        return self.scores | self.own_scores
 
     def left_to_recipe(self) -> set[str]:
         return set() if self.code else {"task.code"}

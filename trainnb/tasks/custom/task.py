@@ -7,9 +7,10 @@ __all__ = ['Custom', 'make_task']
 
 # %% ../../../nbs/tasks/custom/task.ipynb #8e546869
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,14 @@ from ...common.errors import TrainnbError
 from ...config.job import Job
 from ...data.order import Indices, derive_seed
 from ...data.splits import choose_splits
+from ...hooks.pickling import load_class
 from ...models.cpu_ops import use_cpu_kernels
 from ...models.huggingface import checkpoint_activations, set_module_dropout
-from ...models.weights import head_weights
+from ...models.weights import empty, head_weights
 from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task, seed_globals
-from .base import ROW_GENERATORS, CustomTask
+from .base import ROW_GENERATORS, CustomTask, gives_scores
 from .data.contents import contents
 from .data.lines import plain_lines
-from .data.pickling import load_task
 from .export import check_fit, is_peft, merge_adapter, save_config
 from .settings import Settings
 
@@ -59,11 +60,14 @@ class _Split(Split):
     def __len__(self) -> int:
         return len(self.chosen)
 
-    def batch(self, rows: Indices, batch_seed: BatchSeed | None) -> Batch:
+    def examples(self, rows: Indices) -> list[Any]:
         starts = np.cumsum([0, *map(len, self.sources)])
         places = zip(np.searchsorted(starts, self.chosen[rows], "right") - 1, self.chosen[rows], strict=True)
+        return [self.sources[source][int(row - starts[source])] for source, row in places]
+
+    def batch(self, rows: Indices, batch_seed: BatchSeed | None) -> Batch:
         with _seeded(rows, batch_seed or BatchSeed(self.task.job.seed, epoch=-1, step=0)):
-            batch = self.task.collate([self.sources[source][int(row - starts[source])] for source, row in places])
+            batch = self.task.collate(self.examples(rows))
         if not isinstance(batch, Mapping):
             raise TrainnbError(f'collate gave a {type(batch).__name__}. Give a dictionary, as in {{"x": x, "y": y}}.')
         counted = self.task.targets(batch)
@@ -84,6 +88,7 @@ def _adjust(model: Any, job: Job) -> nn.Module:
 class Custom(Task):
     """Adapts a `CustomTask`."""
 
+    splits: dict[str, _Split]
     unchecked_splits = True
 
     def __init__(self, task: CustomTask) -> None:
@@ -97,25 +102,30 @@ class Custom(Task):
         for name, selection in choose_splits(job, data).items():
             sources = [data[source] for source in selection.sources]
             self.splits[name] = _Split(task, sources, selection.rows(sum(map(len, sources))))
-        self._model = self._new_model()
-        self.head = head_weights(self._model) if job.lora.rank else ()
+        self.scorers = [task.score] if gives_scores(type(task)) else []
+        self._weights: dict[str, Tensor] = {}
+
+    @cached_property
+    def _model(self) -> nn.Module:
+        return self._new_model()
+
+    @cached_property
+    def head(self) -> Collection[str]:  # type: ignore[override]
+        return head_weights(self._model) if self.task.job.lora.rank else ()
 
     def _new_model(self) -> nn.Module:
         seed_globals(self.task.job.seed % 2**32)  # Workers never exchange their first weights.
         if not isinstance(model := self.task.model(), nn.Module):
             raise TrainnbError(f"model gave a {type(model).__name__}. Give a torch module.")
         model = _adjust(model, self.task.job)
-        self._weights = {name: parameter.detach().cpu() for name, parameter in model.named_parameters()}
+        self._weights.update({name: parameter.detach().cpu() for name, parameter in model.named_parameters()})
         return model
 
+    def before_building(self) -> None:
+        self._model  # noqa: B018
+
     def build_model(self) -> nn.Module:
-        for module in self._model.modules():
-            if isinstance(module, nn.RNNBase):  # torch will not swap a tensor to which there is a weak reference.
-                module._flat_weight_refs = [None] * len(module._flat_weight_refs)
-        for parameter in self._model.parameters():
-            empty = torch.empty(parameter.shape, device="meta")
-            torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
-        return self._model
+        return empty(self._model)
 
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if not self._weights:  # The export asks for frozen weights again.
@@ -143,6 +153,11 @@ class Custom(Task):
     def prediction(self, split: str, row: int, record: Record) -> Record:
         return {"id": row, **record["line"]}
 
+    def examples(self, rows: Indices) -> list[Record]:
+        return [
+            dict(one) if isinstance(one, Mapping) else {"example": one} for one in self.splits["train"].examples(rows)
+        ]
+
     def export(self, folder: Path) -> None:
         save_config(self._model, folder)
         self.task.export(folder)
@@ -157,4 +172,4 @@ def _own(inputs: dict[str, Any]) -> dict[str, Any]:
 
 def make_task(job: Job, folder: Path) -> Custom:
     """Load the pickled task, which runs its code."""
-    return Custom(load_task(Path(job.settings(Settings).code or ""))(job))
+    return Custom(load_class(Path(job.settings(Settings).code or ""))(job))

@@ -207,6 +207,10 @@ class Pretrain(Task):
         label = {"label": record["guess"]} if "guess" in record else {}
         return {"id": row, "text": text, "reference": reference, **label}
 
+    def examples(self, rows: Indices) -> list[Record]:
+        read = self.splits["train"].windows.read(rows)  # type: ignore[attr-defined]
+        return [{"text": " ".join(token_strings(list(one.ids), self._data.vocabulary))} for one in read]
+
     def export(self, folder: Path) -> None:
         values = json.loads(self._config.to_json_string())
         values["model_type"] = SUM_LAYOUT if values.get("layer_norm_large_model") else "bert"

@@ -157,6 +157,10 @@ class Tagging(Task):
                 wrong.append({"id": name, "text": " ".join(words), **both, "loss": record["loss"]})
         return sorted(wrong, key=lambda line: -line["loss"])
 
+    def examples(self, rows: Indices) -> list[Record]:
+        sentences = map(self._stores["train"].sentence, rows.tolist())
+        return [{"id": one.id, "tokens": one.tokens, "tags": one.tags} for one in sentences]
+
     def export(self, folder: Path) -> None:
         self._config.save_pretrained(folder)
         self._tokenizer.save_pretrained(folder)

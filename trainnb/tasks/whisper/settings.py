@@ -17,6 +17,7 @@ class Settings(AudioSettings):
     """Fine-tuning Whisper."""
 
     recipe = "whisper"
+    takes_criterion = True
     scores = {"wer": "min", "cer": "min", "raw_wer": "min", "raw_cer": "min"}
     parallel_kinds = ("tensor", "pipeline", "context")
     same_in_all_phases = ("tokenizer", "freeze_encoder")

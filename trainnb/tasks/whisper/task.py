@@ -149,6 +149,8 @@ class FineTuneWhisper(Task):
 
     def loss(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
         logits = model(**{name: value for name, value in inputs.items() if name != "labels"})
+        if self.criterion:
+            return {"loss": self.criterion(logits.float(), inputs["labels"]).sum()}
         return {"loss": cross_entropy(logits, inputs["labels"], model.proj_out, reduction="sum")}
 
     def at_step(self, step: int) -> None:
@@ -185,6 +187,9 @@ class FineTuneWhisper(Task):
         clips = self._data.corpus.splits[split]
         line, reference = {"id": clips.ids[row], "text": record["text"]}, clips.texts[row]
         return line if reference is None else {**line, "reference": reference}
+
+    def examples(self, rows: Indices) -> list[Record]:
+        return self._data.corpus.splits["train"].describe(rows)
 
     def reports(self, split: str, records: list[Record]) -> dict[str, str]:
         return transcript_files(split, *as_scored(*self._texts(split, records)))

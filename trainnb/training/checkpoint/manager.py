@@ -6,6 +6,7 @@
 __all__ = ['CheckpointManager', 'restore']
 
 # %% ../../../nbs/training/checkpoint/manager.ipynb #e0a5ce22
+import io
 import shutil
 import time
 from collections.abc import Callable
@@ -22,9 +23,10 @@ from ...common.errors import TrainnbError
 from ...config.job import Job
 from ...rundir.checkpoints import Checkpoint, amend, checkpoint_name, commit, partial_folder, prune
 from ...rundir.files import RunDir, writing
-from .files import SafetensorsReader, StateFiles
+from .files import WHOLE_STATE, SafetensorsReader, StateFiles
 from .writer import BackgroundWriter, has_room
-from ..engines.base import MOMENTS, Engine
+from ..engines.base import Engine
+from ..optim.groups import Treatment
 from ..runtime.distributed import DistContext
 from ..state import TrainState
 
@@ -115,6 +117,7 @@ class CheckpointManager:
         self.writer = writer = BackgroundWriter(self.engine.device.torch, self.heartbeat)
         files.hand_over(writer, folder, stream=stream)
         record = {"progress": asdict(state), "score": score, **self.engine.about_base}
+        record |= {"stateless_optimizer": True} if resumable and self.engine.moments == () else {}
         self._then(_commit, self.run, self.background_dist, name, record, files, writer)
         self._then(_flush, self.run, self.background_dist, name, writer)
         self._then(self._prune)
@@ -176,13 +179,24 @@ class CheckpointManager:
         self.heartbeat()
 
 # %% ../../../nbs/training/checkpoint/manager.ipynb #6deabe37
+def _restore_whole(optimizer: torch.optim.Optimizer, content: torch.Tensor) -> None:
+    saved = torch.load(io.BytesIO(content.numpy().data), map_location="cpu", weights_only=True)
+    for then, now in zip(saved["param_groups"], optimizer.param_groups, strict=False):
+        then |= {key: now[key] for key in Treatment._fields if key in now}  # A branch may have changed these.
+    optimizer.load_state_dict(saved)
+
+
 def restore(engine: Engine, checkpoint: Checkpoint) -> TrainState:
     """Give an engine that has a checkpoint's weights the rest of its state."""
     state = TrainState(**checkpoint.state["progress"])
-    for moment in MOMENTS:
-        files = checkpoint.files(f"optimizer-{moment}.") + checkpoint.files(f"optimizer-{moment}-")
+    for moment in [WHOLE_STATE] if engine.moments is None else engine.moments:
+        if not (files := checkpoint.files(f"optimizer-{moment}.") + checkpoint.files(f"optimizer-{moment}-")):
+            message = f"{checkpoint.path} has no {moment}: it was saved with another optimizer or optimizer_state."
+            raise TrainnbError(f"{message} Go back to that, or take only its weights, with init_from.")
         stored = SafetensorsReader(files, engine.device.torch)
-        for name in engine.trainable:
+        if moment == WHOLE_STATE:
+            _restore_whole(engine.optimizer, stored(moment, stored.shapes[moment]))
+        for name in engine.trainable if moment != WHOLE_STATE else ():
             if (share := engine.share(name)) is None:
                 engine.set_full_tensor(name, stored(name, engine.shapes[name]), moment)
             else:

@@ -19,7 +19,6 @@ from ...config.job import Job
 from ...tasks.base import Task
 from .base import Engine, TaskModule
 from .source import Weights
-from ..optim.build import make_optimizer, parameter_groups
 from ..runtime.devices import Device
 
 # %% ../../../nbs/training/engines/ddp.ipynb #c7a60eef
@@ -53,7 +52,7 @@ class TorchEngine(Engine):
         self.model.to(device.torch)
         self.parameters = self._named_parameters()
         self.module = _distribute(TaskModule(self.model), job) if workers > 1 else TaskModule(self.model)
-        self.optimizer = make_optimizer(parameter_groups(self.model, job, fused=device.fused_optimizer), job)
+        self.optimizer = self.make_optimizer(self._trained_parameters())
         self.scaler, self.gradient_divisor = make_scaler(job, device), workers
 
     def accumulating(self, *, last: bool) -> AbstractContextManager[object]:

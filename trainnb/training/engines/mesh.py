@@ -39,7 +39,7 @@ class MeshEngine(Engine):
         timeout, model = timedelta(minutes=job.hang_timeout_minutes + 10), self.model
         self.mesh = mesh = Mesh(MeshShape.of(job, dist.world_size), device.kind, timeout)
         self.gradient_divisor, self.shards_parameters = mesh.replicas.size * mesh.shards.size, mesh.shards.size > 1
-        rounds = self.gradient_divisor > 1 and not job.task.runs_user_code
+        rounds = self.gradient_divisor > 1 and not job.has_own_model
         self._autocasts, dtype = job.precision != "fp32" and not rounds, DTYPES[job.precision if rounds else "fp32"]
         split = TensorSplit(model, task.tensor_plan(model), mesh.tensor) if mesh.tensor.size > 1 else None
         stage = (
@@ -66,7 +66,7 @@ class MeshEngine(Engine):
                 setattr(module, name, buffer.to(device.torch))
         if not stage and hasattr(self.module, "set_reduce_scatter_unused_params"):  # From torch 2.13.
             self.module.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
-        self.update = MeshUpdate({name: self.pieces[name] for name in self.trainable}, mesh, job, device)
+        self.update = MeshUpdate({name: self.pieces[name] for name in self.trainable}, mesh, self.make_optimizer)
         self.optimizer, self.scaler = self.update.optimizer, self.update.scaler
 
     def _value_of(self, name: str) -> tuple[Tensor, dict[str, Any]]:

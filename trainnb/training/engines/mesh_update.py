@@ -14,12 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ...config.job import Job
 from .ddp import make_scaler
 from .pieces import Mesh, Piece, local
-from ..optim.build import make_optimizer, parameter_groups
+from ..optim.build import OptimizerFactory
 from ..optim.lamb import Lamb, Shards
-from ..runtime.devices import Device
 
 # %% ../../../nbs/training/engines/mesh_update.ipynb #3c59885b
 def _sum_gradients(masters: Sequence[Tensor], group: Any, divisor: int) -> None:
@@ -39,15 +37,15 @@ def clip_factor(norm: Tensor, limit: float | None) -> Tensor:
 class MeshUpdate:
     """The optimizer over this worker's parts of the trained `pieces`."""
 
-    def __init__(self, pieces: dict[str, Piece], mesh: Mesh, job: Job, device: Device) -> None:
+    def __init__(self, pieces: dict[str, Piece], mesh: Mesh, make_optimizer: OptimizerFactory) -> None:
+        job, device = make_optimizer.job, make_optimizer.device
         self.limit, self.scaler = job.optimizer.max_grad_norm, make_scaler(job, device)
         self.masters = {
             name: nn.Parameter(local(one.parameter)) for name, one in pieces.items() if one.parameter is not None
         }
         self._pieces: dict[Tensor, Piece] = {self.masters[name]: pieces[name] for name in self.masters}
         self._spare = nn.Parameter(torch.zeros(1, device=device.torch))
-        every = nn.ParameterList([*self.masters.values(), self._spare])
-        self.optimizer = make_optimizer(parameter_groups(every, job, fused=device.fused_optimizer), job)
+        self.optimizer = make_optimizer({**self.masters, "trainnb.spare": self._spare})
         held = self._pieces.items()
         self._sums = [([master for master, piece in held if piece.summed], mesh.tensor.processes, 1)]
         for stages in sorted({piece.stages for piece in pieces.values() if len(piece.stages) > 1}):

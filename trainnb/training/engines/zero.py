@@ -24,7 +24,6 @@ from ...tasks.base import Task
 from .base import DTYPES, Engine, TaskModule
 from .source import Weights
 from .zero_shards import send_to_owner, zero3_share, zero_fragment, zero_partition, zero_share
-from ..optim.build import make_optimizer, parameter_groups
 from ..optim.lamb import Lamb
 from ..runtime.devices import Device
 from ..runtime.distributed import DistContext
@@ -77,8 +76,8 @@ class DeepSpeedEngine(Engine):
         else:
             self._fill(dtype)
         self.model.to(device.torch)  # For the buffers: DeepSpeed moves nothing of a model that is already sharded.
-        groups = parameter_groups(self.model, job, fused=device.fused_optimizer)
-        own = {"model_parameters": groups} if "optimizer" in config else {"optimizer": make_optimizer(groups, job)}
+        make, trained = self.make_optimizer, self._trained_parameters()
+        own = {"model_parameters": make.groups(trained)} if "optimizer" in config else {"optimizer": make(trained)}
         self.engine = _initialize(TaskModule(self.model), config, **own)
         self.module, self.optimizer = self.engine, self.engine.basic_optimizer
         self.zero_stage = int(self.engine.zero_optimization_stage())

@@ -5,23 +5,12 @@
 # %% auto #0
 __all__ = ['Tracker']
 
-# %% ../../../nbs/training/metrics/base.ipynb #d771a3fc
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+# %% ../../../nbs/training/metrics/base.ipynb #567ec9cb
+from ...hooks.events import Listener
 
-# %% ../../../nbs/training/metrics/base.ipynb #4f335ac3
-class Tracker(ABC):
+# %% ../../../nbs/training/metrics/base.ipynb #a53962b4
+class Tracker(Listener):
     """It is used on the main worker only."""
 
-    @abstractmethod
-    def log(self, step: int, values: dict[str, float]) -> None:
-        """The numbers of an update or an evaluation, named as in `train/loss` and `eval/wer`."""
-
-    def table(self, step: int, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:  # noqa: B027
-        """The first of the final predictions."""
-
-    def finish(self, samples: float, seconds: float) -> None:  # noqa: B027
-        """The run has finished. These are the totals of the updates that were timed."""
-
-    def close(self, failed: bool) -> None:  # noqa: B027
+    def close(self, failed: bool) -> None:
         """This attempt is over, however it ended."""

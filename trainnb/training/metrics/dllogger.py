@@ -15,6 +15,7 @@ from typing import Any
 
 from ...common.atomic import write_atomically
 from ...config.plan import Plan
+from ...hooks.events import EndEvent, Event
 from ...rundir.files import to_json
 from .base import Tracker
 
@@ -54,20 +55,19 @@ class DLLogger(Tracker):
         with open(self.path, "a", encoding="utf-8") as file:
             file.write("DLLL " + to_json({**times, "type": "LOG", "step": step, "data": data}))
 
-    def log(self, step: int, values: dict[str, float]) -> None:
-        """The format has no evaluations."""
-        if "train/loss" not in values:
-            return
-        self.loss, inside = values["train/loss"], step
+    def on_update(self, event: Event) -> None:
+        self.loss, step, inside = event.loss, event.step, event.step
         for plan in self.plans:
             if inside <= (plan.total_steps or 0):
                 break
             inside -= plan.total_steps or 0
-        data = {"average_loss": self.loss, "step_loss": self.loss, "learning_rate": values["train/learning_rate"]}
+        data = {"average_loss": self.loss, "step_loss": self.loss, "learning_rate": event.learning_rate}
         last = step == sum(each.total_steps or 0 for each in self.plans)
         self._write([(inside - 1) // (plan.steps_per_epoch or 1), step], {"final_loss": self.loss} if last else data)
 
-    def finish(self, samples: float, seconds: float) -> None:
-        """Write the summary, given the `samples` and `seconds` of the updates that were timed."""
-        speed = {"training_sequences_per_second": samples / seconds if seconds else None, "raw_train_time": seconds}
+    def on_end(self, event: EndEvent) -> None:
+        speed = {
+            "training_sequences_per_second": event.summary["samples_per_second"],
+            "raw_train_time": event.timed_seconds,
+        }
         self._write([], {"e2e_train_time": time.time() - self.began, "final_loss": self.loss, **speed})

@@ -12,7 +12,9 @@ from typing import Any
 
 from ...config.job import Job
 from ...config.plan import Plan
+from ...hooks.events import EndEvent, EvaluationEvent, Event
 from ...rundir.files import RunDir, to_json, writing
+from ..hooks.runner import HookRunner
 from .trackers import Trackers
 
 # %% ../../../nbs/training/metrics/logger.ipynb #5176c5cd
@@ -20,20 +22,45 @@ class MetricsLogger:
     """Writes on the main worker, and does nothing on the others. `alive` is called at each sign of progress."""
 
     def __init__(
-        self, run: RunDir, job: Job, plans: Sequence[Plan], step: int, *, is_main: bool, alive: Callable[[], None]
+        self,
+        run: RunDir,
+        job: Job,
+        plans: Sequence[Plan],
+        step: int,
+        *,
+        is_main: bool,
+        alive: Callable[[], None],
+        hooks: HookRunner | None = None,
     ) -> None:
-        self.run, self.is_main, self.alive = run, is_main, alive
+        self.run, self.is_main, self.alive, self.hooks = run, is_main, alive, hooks or HookRunner()
         self.trackers = Trackers(job, run, plans, step, warn=run.note) if is_main else None
         self.status: dict[str, Any] = {"step": step}
         self.written_at = 0.0
         if is_main:
             run.metrics.touch()
 
-    def log(self, record: dict[str, Any]) -> None:
-        if self.trackers:
+    def _publish(self, name: str, event: Event, line: dict[str, Any]) -> None:
+        """`line` holds the event's values. It is written even if a hook fails."""
+        if not self.trackers:
+            return
+        try:
+            self.hooks.tell(name, event)
+        finally:
             with writing(self.run.metrics.name, self.run.path), open(self.run.metrics, "a", encoding="utf-8") as file:
-                file.write(to_json(record))
-            self.trackers.log(record)
+                file.write(to_json(line))
+        self.trackers.tell(name, event)
+
+    def log(self, line: dict[str, Any]) -> None:
+        """An update."""
+        self._publish("on_update", Event(line["step"], line), line)
+
+    def log_evaluation(self, event: EvaluationEvent) -> None:
+        self._publish("on_evaluation", event, {"step": event.step, "eval": event.values})
+
+    def log_end(self, event: EndEvent) -> None:
+        if self.trackers:
+            self.trackers.tell("on_end", event)
+            self.hooks.tell("on_end", event)
 
     def note(self, message: str) -> None:
         if self.is_main:

@@ -8,6 +8,8 @@ __all__ = ['stock_config', 'stock_options', 'stock_model', 'has_fast_path', 'is_
 
 # %% ../../../../nbs/tasks/causal_lm/model/forward.ipynb #e5165843
 import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -103,12 +105,12 @@ def with_fast_path(model: Any) -> Any:
     return model
 
 
-def losses(model: Any, inputs: dict[str, Any]) -> Tensor:
+def losses(model: Any, inputs: dict[str, Any], criterion: Callable[[Tensor, Tensor], Tensor] | None = None) -> Tensor:
     """The losses of packed or padded `inputs`: one for each label without gradients, and with them perhaps the sum."""
-    ids, labels = inputs["input_ids"], inputs["labels"]
+    ids, labels, loss = inputs["input_ids"], inputs["labels"], criterion or partial(cross_entropy, reduction="none")
     if "layout" not in inputs:  # Padding is on the right, where not even a recurrent layer lets a real token see it.
         logits = model(input_ids=ids, attention_mask=inputs["attention_mask"], use_cache=False).logits
-        return cross_entropy(logits.flatten(0, 1).index_select(0, inputs["read"]), labels, reduction="none")
+        return loss(logits.flatten(0, 1).index_select(0, inputs["read"]).float(), labels)
     layout, ready = inputs["layout"], torch.empty(1, 1, 0, 0, device=ids.device)  # Given a 4-D mask, it makes none.
     output = model.base_model(
         input_ids=ids, position_ids=inputs["position_ids"], attention_mask=ready, use_cache=False, layout=layout
@@ -118,8 +120,8 @@ def losses(model: Any, inputs: dict[str, Any]) -> Tensor:
         hidden = hidden.index_select(0, layout.read)
     hidden, head, rule = hidden[: len(labels)], model.get_output_embeddings(), _logits_rule(model.config)
     if not isinstance(head, Head):  # It has an adapter.
-        return cross_entropy(rule(head(hidden)), labels, reduction="none")
-    result: Tensor = head(hidden, labels, rule)
+        return loss(rule(head(hidden)), labels)
+    result: Tensor = head(hidden, labels, rule, criterion)
     return result
 
 # %% ../../../../nbs/tasks/causal_lm/model/forward.ipynb #9d307b71

@@ -6,7 +6,7 @@
 __all__ = ['Logits', 'Head']
 
 # %% ../../../../nbs/tasks/causal_lm/model/head.ipynb #850416b1
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -93,19 +93,27 @@ class Head(Linear):
     vocabulary: Vocabulary | None = None
     """Under tensor parallelism, the tokens that this worker has."""
 
-    def forward(self, input: Tensor, labels: Tensor | None = None, rule: Logits = Logits()) -> Tensor:  # noqa: B008
+    def forward(
+        self,
+        input: Tensor,
+        labels: Tensor | None = None,
+        rule: Logits = Logits(),
+        criterion: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> Tensor:
         if labels is None:
             return super().forward(input)
         kind = input.device.type
         dtype = (
             torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else self.weight.dtype
         )
-        if torch.is_grad_enabled() and dtype != torch.float16:
+        if torch.is_grad_enabled() and dtype != torch.float16 and criterion is None:
             total: Tensor = _SummedLoss.apply(input, self.weight, self.bias, labels, rule, self.vocabulary)  # type: ignore[no-untyped-call]
             return total
 
         def chunk(rows: slice) -> Tensor:
             logits = rule(linear(input[rows], self.weight, self.bias))
+            if criterion:
+                return criterion(logits, labels[rows])
             return cross_entropy(logits, labels[rows], self, reduction="none")
 
         call = partial(checkpoint, chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk
