@@ -157,6 +157,9 @@ class Reader:
         for found in re.finditer(r"""(?:-[pr] data |\bdata=["']|[."]data": ")([\w./-]+)""", text):
             if not Path(found[1]).exists():
                 write_data(Path(found[1]), text if re.search(r"ipynb|preset|trainnb \w", text) else self.page)
+        for found in re.finditer(r"""predict(?: RUN_DIR |\(run, ")([\w./-]+)""", text):
+            if not Path(found[1]).exists():
+                write_data(Path(found[1]), self.page)
         for ending, write in FILES.items():
             for found in re.finditer(rf"[\w./-]*{ending}(?![\w(])", text):
                 if not (path := Path(found[0])).exists():

@@ -16,6 +16,7 @@ from typing import Any
 
 from .progress import tell
 from ..common.errors import TrainnbError
+from ..common.memory import limit_shape_caches
 from ..config.files import require_readable
 from ..config.registry import task_kinds, task_module
 from ..config.sections import task_settings
@@ -34,7 +35,7 @@ def _task_of(config: dict[str, Any], name: str) -> str:
                 return kind
     found = f"is a {classes[0]}" if classes else "names no class in its config.json"
     raise TrainnbError(
-        f"{name} {found}, and trainnb runs those that end in {', '.join(known)}. Fine-tune it first: -p model {name}",
+        f"{name} {found}, and trainnb runs those that end in {', '.join(known)}. Fine-tune it, if it has no head.",
         field="model",
     )
 
@@ -68,6 +69,7 @@ def call_loader(kind: str, loader: Callable[..., Any], *arguments: Any, **option
     given = {name: chosen(name, value, None) for name, value in options.items() if value is not None}
     if refused := sorted(given.keys() - inspect.signature(loader).parameters.keys()):
         raise TrainnbError(f"A model of the task {kind!r} takes no {refused[0]}. Leave it out.", field=refused[0])
+    limit_shape_caches()
     from transformers.utils import logging
 
     # Its bar is a widget, which a report that is opened later cannot show.

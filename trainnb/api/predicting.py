@@ -39,6 +39,9 @@ def _bare(kind: str, **fields: Any) -> Job:
 def _job(kind: str, folder: Path, inference: ModuleType, overrides: Mapping[str, Any]) -> Job:
     run = run_of(folder)
     own = run.read_job() if run.config.is_file() else _bare(kind)
+    if own.task.kind != kind:
+        message = f"A hook has changed the model of {run.path}, so the task {own.task.kind!r} cannot run it."
+        raise TrainnbError(f"{message} Build it yourself, with the weights that trainnb.load_model gives.")
     names = [name for name in type(own.task).model_fields if name.endswith("_column")]
     allowed = ["device", "encoding", *(f"task.{name}" for name in (*names, *getattr(inference, "SETTINGS", ())))]
     for name in overrides:

@@ -122,7 +122,7 @@ class RowCounter(Bar):
 
     def add(self, rows: int) -> None:
         self.done += rows
-        if self.done < self.total and self.is_due():
+        if self.done < self.total and self.is_due() and time.monotonic() - self.started > 1:
             left = tqdm.format_interval((time.monotonic() - self.started) * (self.total / self.done - 1))
             self.draw(
                 self.done, self.total, f"predicting, row {self.done:,} of {self.total:,}, {left} left", last=False

@@ -8,15 +8,18 @@ __all__ = ['Run']
 # %% ../../nbs/api/run.ipynb #47a413d6
 import json
 import os
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .progress import tell
 from ..cluster.site.snapshot import Snapshot
 from ..cluster.submit import status as submitted
 from ..common.errors import TrainnbError, suggest
 from ..common.html import facts_html
 from ..config.files import load_job
 from ..config.job import Job
+from ..data.inputs import chosen
 from ..rundir.checkpoints import list_checkpoints
 from ..rundir.files import RunDir, read_json
 from ..rundir.metrics import LogTail, scalars, tail
@@ -110,11 +113,50 @@ class Run:
         """A classifier's confusion matrix, on the validation split or a labelled test split."""
         from trainnb.analysis.figures.confusion import plot_confusion
 
+        return plot_confusion(self._scores(split).get("confusion"))
+
+    def _scores(self, split: str) -> dict[str, Any]:
         summary = self.summary or {}
         scored = {"validation": summary.get("eval"), **summary.get("splits", {})}
         if summary and split not in scored:
             raise TrainnbError(f"This run has no scores for a split {split!r}. {suggest(split, scored)}")
-        return plot_confusion((scored.get(split) or {}).get("confusion"))
+        return scored.get(split) or {}
+
+    def _tell_why_empty(self, split: str, reason: str) -> None:
+        """An error would end the report of a run that has gone well."""
+        if not self.summary:
+            reason = "The run has not finished."
+        elif not self._scores(split):
+            reason = f"No {split} split with labels was scored."
+        tell(f"The table is empty. {reason}")
+
+    def class_scores(self, split: str = "validation") -> "pd.DataFrame":
+        """Each class's precision, recall, F1 and support."""
+        from trainnb.analysis.classes import class_scores
+
+        if (table := class_scores(self._scores(split))).empty:
+            self._tell_why_empty(split, "This run has no classes.")
+        return table
+
+    def confusions(self, n: int | None = 20, split: str = "validation") -> "pd.DataFrame":
+        """The `n` pairs of classes that were confused most often; all for None."""
+        from trainnb.analysis.classes import confusions
+
+        if not (confusion := self._scores(split).get("confusion")):
+            self._tell_why_empty(split, "Pairs are counted only where each row has one class.")
+        return confusions(confusion)[: chosen("n", n, None)]
+
+    def mistakes(self, n: int | None = 20, split: str = "validation") -> "pd.DataFrame":
+        """The `n` worst of the rows that went wrong, with their text; all for None."""
+        import pandas as pd
+
+        scores, file = self._scores(split), self._files.mistakes
+        if not (scores and file.is_file()):
+            reason = "The run kept no mistakes: its task has none, or an earlier release finished it."
+            self._tell_why_empty(split, f"{reason} trainnb.predict on a labelled file gives each row's reference.")
+            return pd.DataFrame()
+        lines = (line for line in map(json.loads, LogTail(file).lines()) if line.pop("split") == split)
+        return pd.DataFrame(list(islice(lines, chosen("n", n, None))))
 
     def watch(self) -> "Monitor":
         """A live view for JupyterLab: progress, curves, scores, logs and a Stop button. The kernel stays free."""

@@ -102,6 +102,7 @@ class RunDir:
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
         self.predictions = self.path / "predictions.jsonl"
+        self.mistakes = self.path / "mistakes.jsonl"
         self.checksums = self.path / CHECKSUMS
         self.dllogger = self.path / "dllogger.json"
         self.model = self.path / "model"
@@ -145,9 +146,9 @@ class RunDir:
         return dict(zip(chosen, [self.predictions, *further], strict=False))
 
     def written_predictions(self) -> list[Path]:
-        """`predictions.jsonl`, those of further splits, and the speech tasks' tables and transcripts."""
+        """`predictions.jsonl`, those of further splits, the mistakes, and the speech tasks' tables and transcripts."""
         patterns = ("predictions.jsonl", "predictions-*.jsonl", "predictions_*_wer*.csv", "predictions_*_wer*.trn")
-        return sorted(path for pattern in patterns for path in self.path.glob(pattern))
+        return sorted(path for pattern in (*patterns, self.mistakes.name) for path in self.path.glob(pattern))
 
     def require(self) -> "RunDir":
         """This directory, if it holds a run that this trainnb can read."""

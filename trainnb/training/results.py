@@ -135,6 +135,15 @@ def _prediction_lines(run: RunDir) -> Iterator[dict[str, Any]]:
     return map(json.loads, LogTail(run.predictions).lines())
 
 
+def _write_mistakes(run: RunDir, trainer: Trainer, results: dict[str, Evaluation]) -> list[str]:
+    """With their text, so that they can be read when the data is gone. Gives the file's name, if there is one."""
+    found = {split: trainer.phase.task.mistakes(split, one.records) for split, one in results.items() if one.scores}
+    if all(rows is None for rows in found.values()):
+        return []
+    write_atomically(run.mistakes, (to_json({"split": split, **row}) for split in found for row in found[split] or ()))
+    return [run.mistakes.name]
+
+
 def _summary(run: RunDir, trainer: Trainer, results: dict[str, Evaluation], step: int) -> dict[str, Any]:
     state, scores = trainer.state, {split: result.scores for split, result in results.items() if result.scores}
     return {
@@ -179,7 +188,7 @@ def finish(run: RunDir, trainer: Trainer) -> None:
         _export(run, trainer)
         if trainer.dist.is_main:
             set_changed_aside(run)
-            names = _write_predictions(run, trainer, results)
+            names = _write_predictions(run, trainer, results) + _write_mistakes(run, trainer, results)
             summary = _summary(run, trainer, results, step) | timing
             if read_json(run.attempt).get("keep_timing"):  # How it was trained is in the summary of that attempt.
                 summary = read_json(run.summary) | {key: summary[key] for key in ("model_step", "eval", "splits")}

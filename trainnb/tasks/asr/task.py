@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...config.job import Job
-from ...data.audio.error_rates import error_rates, transcript_files
+from ...data.audio.error_rates import error_rates, transcript_files, worst_clips
 from ...data.audio.transcripts import normalise
 from ...data.hub import pretrained_folder
 from ...data.order import Indices
@@ -117,6 +117,10 @@ class SpeechTask(Task):
 
     def examples(self, rows: Indices) -> list[Record]:
         return self.splits["train"].clips.describe(rows)
+
+    def mistakes(self, split: str, records: list[Record]) -> list[Record]:
+        lines = (self.prediction(split, row, record) for row, record in enumerate(records))
+        return worst_clips(lines, *self._texts(split, records))
 
     def reports(self, split: str, records: list[Record]) -> dict[str, str]:
         return transcript_files(split, *self._texts(split, records))

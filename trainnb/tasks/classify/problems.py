@@ -69,6 +69,10 @@ class Objective(ABC):
         """The scores of what `choose` has `predicted`, but for the loss."""
 
     @abstractmethod
+    def mistake(self, line: Record, loss: float) -> tuple[float, Record] | None:
+        """How bad a row's prediction is, and further columns that say why; None if it is right."""
+
+    @abstractmethod
     def reference(self, label: Any) -> Any:
         """One row's label as an answer would have it; None if it is unknown."""
 
@@ -100,6 +104,11 @@ class SingleLabel(Objective):
             "macro_f1": float(np.mean(2 * hits[occurrences > 0] / occurrences[occurrences > 0])),
             "confusion": {"labels": list(classes.labels), "names": list(classes.names), "matrix": matrix.tolist()},
         }
+
+    def mistake(self, line: Record, loss: float) -> tuple[float, Record] | None:
+        if line["label"] == line["reference"]:
+            return None
+        return line["score"], {"reference_name": self.classes.names[self.classes.labels.index(line["reference"])]}
 
     def reference(self, label: Any) -> Any:
         return self.classes.labels[label] if label >= 0 else None
@@ -133,14 +142,25 @@ class MultiLabel(Objective):
         return users_losses(criterion, logits, labels)
 
     def scores(self, predicted: list[Any], labels: Labels) -> dict[str, Any]:
-        from sklearn.metrics import f1_score
+        from sklearn.metrics import f1_score, precision_recall_fscore_support
 
         flags = np.zeros(labels.shape, labels.dtype)
         for row, classes in enumerate(predicted):
             flags[row, classes] = 1
-        return {
+        means = {
             f"{mean}_f1": float(f1_score(labels, flags, average=mean, zero_division=0)) for mean in ("micro", "macro")
         }
+        columns = [column.tolist() for column in precision_recall_fscore_support(labels, flags, zero_division=0)]
+        keys = "label", "name", "precision", "recall", "f1", "support"
+        rows = zip(self.classes.labels, self.classes.names, *columns, strict=True)
+        return means | {"by_class": {str(row[0]): dict(zip(keys, row, strict=True)) for row in rows}}
+
+    def mistake(self, line: Record, loss: float) -> tuple[float, Record] | None:
+        given, true = line["label"], line["reference"]
+        classes = list(zip(self.classes.labels, self.classes.names, strict=True))
+        missed = [name for label, name in classes if label in true and label not in given]
+        extra = [name for label, name in classes if label in given and label not in true]
+        return (loss, {"missed": missed, "extra": extra, "loss": loss}) if missed or extra else None
 
     def reference(self, label: Any) -> Any:
         return [self.classes.labels[index] for index in np.flatnonzero(label)] if label[0] >= 0 else None
@@ -165,6 +185,10 @@ class Regression(Objective):
                 value = float(correlate(predicted, labels).statistic) if len(labels) > 1 else math.nan
             scores[name] = value if math.isfinite(value) else None
         return scores | {"mse": float(np.mean((labels - predicted) ** 2))}
+
+    def mistake(self, line: Record, loss: float) -> tuple[float, Record] | None:
+        error = line["label"] - line["reference"]
+        return (abs(error), {"error": error}) if error else None
 
     def reference(self, label: Any) -> Any:
         return None if np.isnan(label) else float(label)

@@ -143,6 +143,16 @@ class Classify(Task):
         examples = (self._encoded["train"].example(row)._asdict() for row in rows.tolist())
         return [{name: value for name, value in one.items() if value is not None} for one in examples]
 
+    def mistakes(self, split: str, records: list[Record]) -> list[Record]:
+        wrong = []
+        for row, record in enumerate(records):
+            line = self.prediction(split, row, record)
+            if found := self._objective.mistake(line, record["loss"]):
+                example = self._encoded[split].example(row)
+                texts = {"text": example.text, "pair": example.pair} if example.pair else {"text": example.text}
+                wrong.append((found[0], {"id": line["id"], **texts, **line, **found[1]}))
+        return [line for _, line in sorted(wrong, key=lambda pair: -pair[0])]
+
     def export(self, folder: Path) -> None:
         self._config.save_pretrained(folder)
         self._tokenizer.save_pretrained(folder)

@@ -21,7 +21,7 @@ from ...common.errors import TrainnbError
 from ...config.job import Job
 from ...data.audio.clips import Clips
 from ...data.audio.decode import SAMPLE_RATE
-from ...data.audio.error_rates import transcript_files
+from ...data.audio.error_rates import transcript_files, worst_clips
 from ...data.hub import pretrained_folder
 from ...data.order import Indices
 from ...models.cpu_ops import use_cpu_kernels
@@ -190,6 +190,10 @@ class FineTuneWhisper(Task):
 
     def examples(self, rows: Indices) -> list[Record]:
         return self._data.corpus.splits["train"].describe(rows)
+
+    def mistakes(self, split: str, records: list[Record]) -> list[Record]:
+        lines = (self.prediction(split, row, record) for row, record in enumerate(records))
+        return worst_clips(lines, *as_scored(*self._texts(split, records)))
 
     def reports(self, split: str, records: list[Record]) -> dict[str, str]:
         return transcript_files(split, *as_scored(*self._texts(split, records)))

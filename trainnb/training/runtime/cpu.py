@@ -10,6 +10,8 @@ import ctypes
 import os
 import platform
 
+from ...common.memory import limit_shape_caches
+
 # %% ../../../nbs/training/runtime/cpu.ipynb #7a58f8d2
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _HUGE_PAGE_BYTES = 2**21
@@ -17,8 +19,7 @@ _HUGE_PAGE_BYTES = 2**21
 
 def tune_cpu(*, on_mesh: bool = False) -> None:
     """Call this in a worker before its first matmul. What the user has set in the environment stays."""
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "40")
+    limit_shape_caches()
     if on_mesh:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if platform.libc_ver()[0] == "glibc" and not {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_MAX_"} & set(os.environ):
