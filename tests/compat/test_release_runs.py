@@ -131,6 +131,21 @@ def test_a_run_opens(release, task, state, step):
 
 
 @pytest.mark.parametrize("task", TASKS)
+def test_error_analysis_gives_a_table_or_says_why_not(release, task, capsys):
+    stopped, run = (trainnb.Run(release.stored[task][state]["path"]) for state in ("stopped", "finished"))
+    assert stopped.mistakes().empty and "has not finished" in capsys.readouterr().err
+    assert run.mistakes().empty and "an earlier release" in capsys.readouterr().err
+    if task == "classify":
+        assert run.class_scores().f1.mean() == pytest.approx(run.summary["eval"]["macro_f1"])
+        assert run.confusions()["count"].sum() == round(13 * (1 - run.summary["eval"]["accuracy"]))
+
+
+def test_a_stored_classifier_predicts_what_it_did(release, inputs):
+    run = trainnb.Run(release.stored["classify"]["finished"]["path"])
+    assert trainnb.predict(run, inputs / "headlines", split="test")[["id", "label"]].equals(run.predictions)
+
+
+@pytest.mark.parametrize("task", TASKS)
 def test_a_job_file_keeps_every_value(release, task, tmp_path):
     file = release.folder / f"{task}.yaml"
     trainnb.save_job(trainnb.load_job(file), tmp_path / "again.yaml")
