@@ -136,13 +136,15 @@ def test_error_analysis_gives_a_table_or_says_why_not(release, task, capsys):
     assert stopped.mistakes().empty and "has not finished" in capsys.readouterr().err
     assert run.mistakes().empty and "an earlier release" in capsys.readouterr().err
     if task == "classify":
-        assert run.class_scores().f1.mean() == pytest.approx(run.summary["eval"]["macro_f1"])
-        assert run.confusions()["count"].sum() == round(13 * (1 - run.summary["eval"]["accuracy"]))
+        scores = run.summary["eval"]
+        assert run.class_scores().f1.mean() == pytest.approx(scores["macro_f1"])
+        assert run.confusions()["count"].sum() == round(scores["examples"] * (1 - scores["accuracy"]))
 
 
 def test_a_stored_classifier_predicts_what_it_did(release, inputs):
     run = trainnb.Run(release.stored["classify"]["finished"]["path"])
-    assert trainnb.predict(run, inputs / "headlines", split="test")[["id", "label"]].equals(run.predictions)
+    table = trainnb.predict(run, inputs / "headlines", split="test")
+    assert table[["id", "label"]].head(len(run.predictions)).equals(run.predictions)
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -11,6 +11,7 @@ from tagging_fixtures import SAMPLE, make_encoder, sentences, tagging_job, write
 import trainnb
 from trainnb.models.weights import fill
 from trainnb.tasks.tagging.data.pieces import Splitter, word_tokenizer
+from trainnb.tasks.tagging.data.schemes import entities
 from trainnb.tasks.tagging.data.scores import entity_scores
 from trainnb.tasks.tagging.task import make_task
 
@@ -110,6 +111,14 @@ def test_long_sentences_are_scored_and_predicted_whole(run):
     assert scores["f1"] > 0 and scores.items() <= run.summary["splits"]["test"].items()
     found = trainnb.load_model(run.path)([line["tokens"] for line in lines], batch_size=3)
     assert [one["tags"] for one in found] == [line["tags"] for line in lines]
+
+
+def test_scores_by_type_and_mistakes(run):
+    scores, lines = run.summary["splits"]["test"], run.predictions
+    assert run.class_scores("test").set_index("label").drop(columns="name").to_dict("index") == scores["by_class"]
+    wrong = [row.id for row in lines.itertuples() if entities(row.tags, "iob2") != entities(row.reference, "iob2")]
+    mistakes = run.mistakes(None, "test")
+    assert sorted(mistakes.id) == wrong != [] and mistakes.loss.is_monotonic_decreasing
 
 
 def test_the_export_works_in_a_pipeline(run):
