@@ -1822,6 +1822,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'trainnb.data.inputs._length': ('data/inputs.html#_length', 'trainnb/data/inputs.py'),
                                      'trainnb.data.inputs.by_length': ('data/inputs.html#by_length', 'trainnb/data/inputs.py'),
                                      'trainnb.data.inputs.chosen': ('data/inputs.html#chosen', 'trainnb/data/inputs.py'),
+                                     'trainnb.data.inputs.is_line_file': ('data/inputs.html#is_line_file', 'trainnb/data/inputs.py'),
                                      'trainnb.data.inputs.is_text_file': ('data/inputs.html#is_text_file', 'trainnb/data/inputs.py'),
                                      'trainnb.data.inputs.line_inputs': ('data/inputs.html#line_inputs', 'trainnb/data/inputs.py'),
                                      'trainnb.data.inputs.ranked_columns': ('data/inputs.html#ranked_columns', 'trainnb/data/inputs.py')},

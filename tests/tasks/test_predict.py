@@ -71,7 +71,11 @@ def test_a_file_a_frame_a_list_and_lines_agree_with_the_pipeline(run, headlines,
         table = trainnb.predict(run, data, batch_size=4)
         assert (table.id.tolist(), table.label.tolist()) == (list(range(13)), theirs.label.tolist())
         assert table.score.tolist() == pytest.approx(theirs.score.tolist(), abs=1e-5)
-    assert trainnb.predict(run, tmp_path / "dev.xlsx").reference.tolist() == frame.label.tolist()
+    frame.to_csv(tmp_path / "commas.txt", index=False)
+    frame.to_csv(tmp_path / "tabs.txt", index=False, header=False, sep="\t")
+    frame.to_json(tmp_path / "json.txt", orient="records", lines=True)
+    for name in ("dev.xlsx", "commas.txt", "tabs.txt", "json.txt"):
+        assert trainnb.predict(run, tmp_path / name).reference.tolist() == frame.label.tolist()
     assert trainnb.predict(run, []).empty
 
 

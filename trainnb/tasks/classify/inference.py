@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ...common.errors import TrainnbError
 from ...config.job import Job
-from ...data.inputs import Input, Inputs, Predictor, by_length, chosen, is_text_file, line_inputs, ranked_columns
+from ...data.inputs import Input, Inputs, Predictor, by_length, chosen, is_line_file, line_inputs, ranked_columns
 from ...data.reading import Reading
 from ...data.tables.sources import Table, table_splits
 from ...data.text_model import load_tokenizer, longest_input
@@ -28,7 +28,7 @@ from ...models.encoders import agree_on_padding, padded_inputs
 from ...models.huggingface import load_stock
 from ...models.transfer import prediction_device
 from ..base import Record
-from .data.rows import Example, label_key, scan_table
+from .data.rows import USUAL_COLUMNS, Example, label_key, scan_table
 from .data.tokens import tokenize
 from .problems import answer, choose
 from .settings import Problem, Settings, stated_problem
@@ -133,13 +133,13 @@ def _table_inputs(table: Table, settings: Settings, reading: Reading) -> Iterato
 
 
 def read_inputs(job: Job, reading: Reading) -> Inputs:
-    """The rows of tables, or the lines of a text file that has no tabs to make it a table."""
-    data = job.data or ""
-    if is_text_file(data) and not any("\t" in row.value for row in line_inputs([Path(data)], reading)):
+    """The rows of tables, or the lines of a text file."""
+    data, settings = job.data or "", job.settings(Settings)
+    if is_line_file(data, [settings.text_column, *USUAL_COLUMNS["text"]], reading):
         return {"lines": line_inputs([Path(data)], reading)}
     tables = table_splits(data, reading)
     names = [name for name in tables if name != "labels" or len(tables) == 1]
-    return {name: _table_inputs(tables[name], job.settings(Settings), reading) for name in names}
+    return {name: _table_inputs(tables[name], settings, reading) for name in names}
 
 
 def make_predictor(job: Job, folder: Path, *, top_k: int | None = None) -> Predictor:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ....common.errors import TrainnbError
-from ....data.inputs import Input, Inputs, is_text_file, line_inputs
+from ....data.inputs import Input, Inputs, is_line_file, line_inputs
 from ....data.reading import Reading
 from ....data.tables.reader import Column
 from ....data.tables.sources import Table
@@ -65,7 +65,7 @@ def _inputs(table: Table, settings: Settings, reading: Reading) -> Iterator[Inpu
 
 def prompt_inputs(data: str, settings: Settings, reading: Reading) -> Inputs:
     """The rows of each split. A text file has a prompt on each line."""
-    if is_text_file(data):
+    if is_line_file(data, [settings.prompt_column], reading):
         return {"lines": line_inputs([Path(data)], reading)}
     by_line = settings.model_copy(update={"documents": "lines"})
     return {name: _inputs(table, settings, reading) for name, table in source_tables(data, by_line, reading).items()}
