@@ -60,6 +60,7 @@ SAVED = {
     "comments.conll": conll("{word} _ _ {tag}", before="# sent_id = 7\n# newdoc\n#checked\n").encode(),
     "short-comments.conll": conll("{word} {tag}", before="# tweet\n").encode(),
     "header.tsv": ("Word\tTag\n" + conll()).encode(),
+    "quoted.tsv": ('"word"\t"tag"\n' + conll('"{word}"\t"{tag}"', gap='""\t""\n').replace('"""', '""""')).encode(),
     "named.tsv": ("tag\tlemma\ttoken\n" + conll("{tag}\tx\t{word}")).encode(),
     "numbered.tsv": conll("{n}\t{word}\t{tag}", before="#\tsource\t[2009]\n").encode(),
     "ud.conllu": conll(

@@ -27,6 +27,9 @@ USUAL_COLUMNS = {
 }
 
 
+_QUOTED, _ESCAPED = re.compile(r'"(?:[^"]|"")*"'), re.compile(r'"[^"]*(?:""[^"]*)+"')
+
+
 def cells_of(line: str) -> list[str]:
     """A line's columns; none for a line that parts sentences."""
     if not line.strip() or line.lstrip().startswith("-DOCSTART-"):
@@ -36,6 +39,12 @@ def cells_of(line: str) -> list[str]:
         return [cell for cell in line.split(" ") if cell]
     first, *others = (cell.strip(" ") for cell in line.split("\t"))
     others = [cell for cell in others if cell]
+    if '"' in line and (all(map(_QUOTED.fullmatch, [first, *others])) or _ESCAPED.fullmatch(first)):
+        first, *others = (
+            cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in (first, *others)
+        )
+        if not any([first, *others]):
+            return []
     return [first or " ", *others] if first or len(others) == 1 else others
 
 
