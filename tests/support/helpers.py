@@ -20,6 +20,7 @@ FILLER = "今天的新闻很多人说"
 # By the end of a tensor's name: which part of its last axis is such a bias, from and to.
 KEY_BIASES = {
     ".key.bias": (0, 1),
+    ".k_lin.bias": (0, 1),
     "query_key_value.bias": (1 / 3, 2 / 3),
     "cross_key_value.bias": (0, 1 / 2),
     "attention.distance.weight": (5 / 6, 1),  # What multiplies the slowest cosines, which are 1 across a short clip.

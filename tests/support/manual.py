@@ -19,6 +19,7 @@ import soundfile
 import torch
 import transformers
 from causal_fixtures import make_chats, make_tiny_lm, write_rows
+from encoder_fixtures import make_encoder
 from helpers import REPOSITORY, make_tiny_bert, read_lines, write_headlines
 from papermill.cli import papermill
 from papermill.engines import Engine, papermill_engines
@@ -42,6 +43,7 @@ def write_models(folder):
     berts = [f"google-bert/bert-base-{kind}" for kind in ("chinese", "uncased", "cased")]
     for name in (*berts, trainnb.preset("classify").model):
         make_tiny_bert(folder / name)
+    make_encoder(folder / "FacebookAI/roberta-base", "roberta", "ForMaskedLM")
     make_checkpoint(folder / "openai/whisper-tiny")
     make_tiny_lm(folder / "HuggingFaceTB/SmolLM2-135M-Instruct", max_position_embeddings=1024)
     large = trainnb.preset("tnews-3.9b")

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 from causal_fixtures import causal_job, make_tiny_lm, write_chats
+from encoder_fixtures import make_encoder, tagging_job
 from helpers import assert_same_training, last_weights, losses, updates, weights
 from pretrain_fixtures import SIZES, pretrain_job, write_shards
 from safetensors.numpy import load_file
-from tagging_fixtures import make_encoder, tagging_job
 from test_asr_runs import SIZES as SPEECH_SIZES
 from test_custom_task import job as custom_job
 from whisper_fixtures import make_checkpoint, make_corpus, tones
@@ -74,6 +74,11 @@ def test_the_kernel_imports_no_torch(job, tmp_path):
 
 def test_the_kernel_imports_no_torch_for_shards(tmp_path):
     assert_kernel_without_torch(pretrain_job(write_shards(tmp_path / "shards")), tmp_path)
+
+
+def test_the_kernel_imports_no_torch_for_another_encoder(tmp_path):
+    model = make_encoder(tmp_path / "model", "roberta", "ForMaskedLM")
+    assert_kernel_without_torch(trainnb.preset("masked-lm", model=model), tmp_path)
 
 
 def test_three_workers_agree_with_one(job, tmp_path):

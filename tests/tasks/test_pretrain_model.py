@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, BertConfig, BertForMaskedLM,
 import trainnb
 from trainnb.common.errors import TrainnbError
 from trainnb.models.weights import fill, meta_parameters
-from trainnb.tasks.pretrain.data.model_config import bert_config
+from trainnb.tasks.pretrain.data.model_config import checked_config
 from trainnb.tasks.pretrain.inference import load_model
 from trainnb.tasks.pretrain.model.heads import Pretrainer, pretraining_config, stock_model
 from trainnb.tasks.pretrain.prepare import inspect, load
@@ -127,7 +127,7 @@ def test_the_large_layout_reloads_with_the_same_logits_and_never_as_post_norm(bu
 @pytest.mark.parametrize("name, millions", [("bert-large-two-phase", 336), ("bert-1.5b-gaudi", 1530)])
 def test_full_size_presets_build_on_the_meta_device(name, millions):
     with torch.device("meta"):
-        model = Pretrainer(stock_model(pretraining_config(bert_config(trainnb.preset(name)), next_sentence=True)))
+        model = Pretrainer(stock_model(pretraining_config(checked_config(trainnb.preset(name)), next_sentence=True)))
     assert sum(parameter.numel() for parameter in model.parameters()) / 1e6 == pytest.approx(millions, abs=1)
 
 

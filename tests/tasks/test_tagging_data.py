@@ -8,7 +8,7 @@ import shutil
 import datasets
 import pandas as pd
 import pytest
-from tagging_fixtures import SAMPLE, make_encoder, sentences, tagging_job, write_rows
+from encoder_fixtures import SAMPLE, make_encoder, sentences, tagging_job, write_rows
 
 import trainnb
 from trainnb.tasks.tagging.data.scores import entity_scores

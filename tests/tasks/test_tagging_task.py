@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from encoder_fixtures import SAMPLE, make_encoder, sentences, tagging_job, write_rows
 from helpers import REPOSITORY, assert_same_training, command, read_lines, slow, weights
-from tagging_fixtures import SAMPLE, make_encoder, sentences, tagging_job, write_rows
 
 import trainnb
 from trainnb.models.weights import fill
@@ -174,8 +174,7 @@ def test_two_workers_agree_with_one(family, layout, tmp_path):
     one = trainnb.train(trainnb.change(job, run_dir=tmp_path / "one"))
     two = trainnb.train(trainnb.change(job, layout, run_dir=tmp_path / "two", processes=2, micro_batch_size=3))
     assert two.summary["eval"]["loss"] == pytest.approx(one.summary["eval"]["loss"], abs=1e-4)
-    if family == "bert":
-        assert_same_training(two, one)
+    assert_same_training(two, one)
 
 
 @pytest.mark.slow

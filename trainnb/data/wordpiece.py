@@ -39,6 +39,10 @@ class WordPiece:
     def ids(self) -> dict[str, int]:
         return {token: number for number, token in enumerate(self.tokens)}
 
+    @property
+    def special(self) -> list[int]:
+        return [self.ids[token] for token in SPECIAL_TOKENS]
+
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(astuple(self)).encode()).hexdigest()[:32]

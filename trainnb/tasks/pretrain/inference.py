@@ -19,29 +19,33 @@ from ...data.hub import read_object
 from ...data.inputs import Input, Inputs, Predictor, chosen, ranked_columns
 from ...data.reading import Reading
 from ...data.text_model import longest_input
-from ...data.wordpiece import vocabulary_file
 from ...models.transfer import prediction_device
 from ...models.weights import InitialWeights, fill, meta_parameters
 from ..base import Record
+from .data.own_tokenizer import tokenizer_files
 from .data.texts import text_inputs
-from .model.heads import Pretrainer, pretraining_config, stock_model
-from .settings import Settings
+from .model.heads import pretrainer, pretraining_config, stock_model
+from .settings import Settings, is_bert
 
 # %% ../../../nbs/tasks/pretrain/inference.ipynb #e70a1476
 class MaskFiller:
-    """A pretrained BERT. Move `model` to use an accelerator. `tokenizer` is None if the shards came without one."""
+    """A masked LM. Move `model` to use an accelerator. `tokenizer` is None if the shards came without one."""
 
     top_k = 5
 
     def __init__(self, folder: Path) -> None:
-        from transformers import BertTokenizer
+        from transformers import AutoTokenizer, BertTokenizer
 
         values = read_object(folder / "config.json")
         config = pretraining_config(values, next_sentence=values.get("architectures") == ["BertForPreTraining"])
         with meta_parameters():
-            self.model = Pretrainer(stock_model(config)).eval()
+            self.model = pretrainer(stock_model(config)).eval()
         fill(self.model, InitialWeights(lambda: stock_model(config), folder, seed=0))
-        self.tokenizer = BertTokenizer.from_pretrained(folder) if vocabulary_file(folder) else None
+        self.tokenizer = (
+            (BertTokenizer if is_bert(values) else AutoTokenizer).from_pretrained(folder)
+            if tokenizer_files(folder)
+            else None
+        )
 
     @torch.inference_mode()
     def logits(
@@ -60,13 +64,16 @@ class MaskFiller:
         top_k = chosen("top_k", top_k, self.top_k)
         if (tokenizer := self.tokenizer) is None:
             raise TrainnbError("This model was trained on shards without task.tokenizer. Call its logits() with ids.")
-        if not isinstance(text, str) or "[MASK]" not in text:
+        if not isinstance(text, str) or tokenizer.mask_token not in (
+            text := text.replace("[MASK]", tokenizer.mask_token)
+        ):
             raise TrainnbError(f"Give a text with [MASK] in it, not {text!r:.80}.")
         ids = torch.tensor([tokenizer.encode(text, verbose=False)])
-        if ids.numel() > (limit := self.model.config.max_position_embeddings):
+        if ids.numel() > (limit := longest_input(self.model.config.to_dict()) or ids.numel()):
             raise TrainnbError(f"The text has {ids.numel()} tokens, and the model takes at most {limit}.")
         scores = self.logits(ids)[0].cpu()[ids == tokenizer.mask_token_id].float().softmax(-1)
-        best, to_token = scores[:, : len(tokenizer)].topk(min(top_k, len(tokenizer))), tokenizer.convert_ids_to_tokens
+        best = scores[:, : len(tokenizer)].topk(min(top_k, len(tokenizer)))
+        to_token = tokenizer.convert_ids_to_tokens if self.model.config.model_type == "bert" else tokenizer.decode
         fills = [
             [{"token": token, "token_str": to_token(token), "score": score} for score, token in zip(*row, strict=True)]
             for row in zip(best.values.tolist(), best.indices.tolist(), strict=True)
@@ -93,7 +100,7 @@ def _with_masks(tokenizer: Any, text: Any, limit: int) -> tuple[Tensor, str | No
     """A text's ids, and the tokens that were hidden in it."""
     if not isinstance(text, str):
         raise TrainnbError(f"Give a text, not {text!r:.80}.")
-    masked = tokenizer.mask_token in text
+    masked = tokenizer.mask_token in (text := text.replace("[MASK]", tokenizer.mask_token))
     ids = torch.tensor(
         tokenizer.encode(text, truncation=not masked, max_length=None if masked else limit, verbose=False)
     )

@@ -16,7 +16,7 @@ from trainnb.config.layer_costs import (
     is_plain_bert,
     linear_size,
 )
-from .settings import Settings
+from .settings import Settings, is_bert
 
 # %% ../../../nbs/tasks/pretrain/memory.ipynb #aeda0be6
 def counts_exactly(job: Job, config: Mapping[str, Any], *, with_data: bool) -> bool:
@@ -31,6 +31,6 @@ def layer_costs(job: Job, config: Mapping[str, Any], length: float | None, cpu: 
     tokens = min(length or task.max_length, task.max_length)
     read = min(task.mask_probability * tokens, task.max_predictions or tokens)
     body = bert_costs(job, config, tokens=tokens, read=read, vocabulary=vocabulary, cpu=cpu)
-    pairs = task.next_sentence * (linear_size(width, width) + linear_size(width, 2))
+    pairs = (task.next_sentence and is_bert(config)) * (linear_size(width, width) + linear_size(width, 2))
     size = linear_size(width, width) + 2 * width + vocabulary + pairs
     return body and [*body, LayerCost(size, 4 * width * read, logits=vocabulary * read)]

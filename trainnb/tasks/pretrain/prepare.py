@@ -30,16 +30,19 @@ from .data.corpus import tokenizer_key, trained_tokenizer
 from .data.files import file_findings, is_shard, shard_splits, text_splits
 from trainnb.tasks.pretrain.data.model_config import (
     BERT_VOCABULARY,
-    bert_config,
+    checked_config,
+    encoder_tokenizer,
     given_tokenizer,
     has_weights,
+    head_findings,
     mistyped_keys,
     weights_source,
 )
+from .data.own_tokenizer import Vocabulary
 from .data.pairs import Masker
 from .data.shuffle import Example, Windows, first_rows
 from .data.sources import GROW_TABLE, Source, check_text_fits, shard_source, text_source
-from .settings import SAMPLE, Settings
+from .settings import SAMPLE, Settings, is_bert
 
 # %% ../../../nbs/tasks/pretrain/prepare.ipynb #c28bfe7e
 @dataclass(frozen=True)
@@ -48,13 +51,13 @@ class Prepared:
 
     source: Source
     config: dict[str, Any]
-    vocabulary: WordPiece | None
+    vocabulary: Vocabulary | None
     """Shards can be trained on without one."""
     masker: Masker | None
     """None for shards, which bring their masks."""
 
 # %% ../../../nbs/tasks/pretrain/prepare.ipynb #1c9ce22e
-def _own_tokenizer(job: Job, text: Path, config: dict[str, Any], kept: Path | None) -> tuple[WordPiece, str]:
+def _trained_here(job: Job, text: Path, config: dict[str, Any], kept: Path | None) -> tuple[WordPiece, str]:
     """The tokenizer trained on `text`, and what decided it."""
     settings, files, reading = job.settings(Settings), list_files(text), Reading.of(job)
     if has_weights(job) or job.init_from or job.branch_from or any(map(is_shard, files)):
@@ -75,7 +78,7 @@ def _own_tokenizer(job: Job, text: Path, config: dict[str, Any], kept: Path | No
 
 # %% ../../../nbs/tasks/pretrain/prepare.ipynb #e663005d
 def _from_shards(job: Job, splits: dict[str, list[Path]], vocabulary: WordPiece | None) -> Prepared:
-    config = {"vocab_size": len(vocabulary.tokens) if vocabulary else BERT_VOCABULARY, **bert_config(job)}
+    config = {"vocab_size": len(vocabulary.tokens) if vocabulary else BERT_VOCABULARY, **checked_config(job)}
     source = shard_source(job, splits, config)
     if vocabulary is None:
         message = "No tokenizer is known, so model/ will have none. Set task.tokenizer to the shards' vocab.txt."
@@ -89,28 +92,42 @@ def _from_shards(job: Job, splits: dict[str, list[Path]], vocabulary: WordPiece 
 
 
 def _from_text(
-    job: Job, splits: dict[str, list[Path]], vocabulary: WordPiece, tokenizer_id: str, reading: Reading
+    job: Job, splits: dict[str, list[Path]], vocabulary: Vocabulary, tokenizer_id: str, reading: Reading
 ) -> Prepared:
-    settings, config = job.settings(Settings), {"vocab_size": len(vocabulary.tokens), **bert_config(job)}
+    settings, config = job.settings(Settings), {"vocab_size": len(vocabulary.tokens), **checked_config(job)}
     check_text_fits(settings, vocabulary, config)
     masker = Masker(vocabulary, settings.mask_probability, settings.max_predictions)
     return Prepared(text_source(job, splits, vocabulary, tokenizer_id, reading), config, vocabulary, masker)
 
 
+def _for_encoder(job: Job, splits: dict[str, list[Path]], kept: Path | None, reading: Reading) -> Prepared:
+    """Single passages, in the tokens of another encoder than BERT."""
+    vocabulary, task = encoder_tokenizer(job), job.task.model_copy(update={"next_sentence": False})
+    if kept:
+        vocabulary.save(kept)
+    reading.add(*head_findings(job, checked_config(job)))
+    return _from_text(job.model_copy(update={"task": task}), splits, vocabulary, vocabulary.digest, reading)
+
+
 def load(job: Job, run: Path | None = None) -> Prepared:
     """The job's data, from the cache where it can be. `run` is the run directory, which keeps the tokenizer."""
-    settings, data, config = job.settings(Settings), Path(data_source(job, SAMPLE)), bert_config(job)
+    settings, data, config = job.settings(Settings), Path(data_source(job, SAMPLE)), checked_config(job)
     files, text, kept = list_files(data), Path(settings.tokenizer_data or data), run and RunDir(run).tokenizer
     sharded, reading = any(map(is_shard, files)), Reading.of(job)
+    if sharded and not is_bert(config):
+        message = f"{data} has BERT's shards, but the model is a {config['model_type']}. Give it raw text."
+        raise TrainnbError(message, field="data")
     splits = (
         shard_splits(data, files, settings, trains=job.max_steps != 0) if sharded else text_splits(data, files, reading)
     )
     if sharded and files != [data]:  # Text files were checked as they were chosen.
         check_shards([file for file in files if is_shard(file)], reading)
-    if (vocabulary := given_tokenizer(job, text)) and kept:
+    if (vocabulary := given_tokenizer(job, text) if is_bert(config) else None) and kept:
         vocabulary.save(kept)
-    if not sharded:
-        chosen = (vocabulary, vocabulary.digest) if vocabulary else _own_tokenizer(job, text, config, kept)
+    if not is_bert(config):
+        prepared = _for_encoder(job, splits, kept, reading)
+    elif not sharded:
+        chosen = (vocabulary, vocabulary.digest) if vocabulary else _trained_here(job, text, config, kept)
         prepared = _from_text(job, splits, *chosen, reading)
     elif vocabulary or text == data or any(map(is_shard, list_files(text))):
         prepared = _from_shards(job, splits, vocabulary)
@@ -161,13 +178,13 @@ def prepare(job: Job) -> Prepared:
     return load(job)
 
 # %% ../../../nbs/tasks/pretrain/prepare.ipynb #e3b96e3b
-def token_strings(ids: Any, vocabulary: WordPiece | None) -> list[str]:
+def token_strings(ids: Any, vocabulary: Vocabulary | None) -> list[str]:
     """Each id's token, or its number where that is not known."""
     tokens = vocabulary.tokens if vocabulary else ()
     return [tokens[number] if number < len(tokens) else str(number) for number in ids]
 
 
-def _described(example: Example, vocabulary: WordPiece | None) -> dict[str, str]:
+def _described(example: Example, vocabulary: Vocabulary | None) -> dict[str, str]:
     return {
         "input": " ".join(token_strings(example.ids, vocabulary)),
         "to predict": " ".join(token_strings(example.labels, vocabulary)),

@@ -21,8 +21,11 @@ from torch import Tensor, nn
 from ...config.job import Job
 from ...data.fixed_shapes import fixed_length
 from ...data.order import Indices, derive_seed
-from ...models.bert import TENSOR_PLAN, first_tokens
+from ...data.text_model import longest_input
+from ...models.bert import TENSOR_PLAN, first_tokens, has_fast_path
+from ...models.class_loss import ClassLoss
 from ...models.cpu_ops import use_cpu_kernels
+from ...models.huggingface import reach_all
 from ...models.parallel.tensor import Style, cross_entropy
 from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task
 from .data.model_config import SUM_LAYOUT, weights_source
@@ -30,13 +33,13 @@ from .data.pairs import Masker
 from .data.shuffle import Example, Windows
 from trainnb.tasks.pretrain.model.heads import (
     MaskedLayout,
-    Pretrainer,
+    pretrainer,
     pretraining_config,
     pretraining_weights,
     stock_model,
 )
 from .prepare import load, token_strings
-from .settings import Settings
+from .settings import Settings, is_bert
 
 # %% ../../../nbs/tasks/pretrain/task.ipynb #4fb16cb5
 IGNORED = -100
@@ -81,6 +84,8 @@ class _Split(Split):
     masker: Masker | None
     most_tokens: int
     most_predictions: int
+    packed: bool
+    paired: bool
 
     def __len__(self) -> int:
         return len(self.windows)
@@ -100,12 +105,12 @@ class _Split(Split):
         lengths, counts = [len(example.ids) for example in examples], [len(example.labels) for example in examples]
         if self.job.fixed_shapes:
             inputs = padded_inputs(examples, fixed_length(max(lengths), self.most_tokens), self.most_predictions)
-        elif self.job.fast_path:
+        elif self.packed:
             inputs = packed_inputs(examples)
         else:
             inputs = padded_inputs(examples, max(lengths), max(counts))
         targets: dict[str, float] = {"masked_lm_loss": sum(counts)}
-        if self.job.settings(Settings).next_sentence:
+        if self.paired:
             inputs["is_random"] = torch.tensor([example.is_random for example in examples])
             targets["next_sentence_loss"] = len(rows)
         return Batch({**inputs, "counts": counts}, targets, tokens=sum(lengths))
@@ -141,15 +146,22 @@ class Pretrain(Task):
         source, masker, vocabulary = self._data.source, self._data.masker, self._data.vocabulary
         values = {**self._data.config, **({"pad_token_id": vocabulary.ids["[PAD]"]} if vocabulary else {})}
         self._config = pretraining_config(values, next_sentence=settings.next_sentence, dropout=job.dropout)
-        self.loss_weights = {"masked_lm_loss": 1.0, **({"next_sentence_loss": 1.0} if settings.next_sentence else {})}
+        paired = settings.next_sentence and is_bert(values)
+        self.loss_weights = {"masked_lm_loss": 1.0, **({"next_sentence_loss": 1.0} if paired else {})}
         most_predictions = masker.count(source.most_tokens) if masker else source.most_predictions or 0
+        form = source.most_tokens, most_predictions, self._packed, paired
         self.splits = {
-            name: _Split(job, Windows(spans, settings.shuffle_window), masker, source.most_tokens, most_predictions)
+            name: _Split(job, Windows(spans, settings.shuffle_window), masker, *form)
             for name, spans in source.spans.items()
         }
 
+    @property
+    def _packed(self) -> bool:
+        return self._job.fast_path and not self._job.fixed_shapes and has_fast_path(self._config)
+
     def build_model(self) -> nn.Module:
-        model = Pretrainer(stock_model(self._config).train(), checkpointing=self._job.activation_checkpointing)
+        stock, job = stock_model(self._config).train(), self._job
+        model: nn.Module = pretrainer(stock, fast_path=job.fast_path, checkpointing=job.activation_checkpointing)
         return use_cpu_kernels(model) if self._job.fast_path else model
 
     @cached_property
@@ -161,17 +173,26 @@ class Pretrain(Task):
         return getattr(self._weights, "seeded", ())
 
     def tensor_plan(self, model: nn.Module) -> dict[str, Style]:
-        return TENSOR_PLAN
+        return TENSOR_PLAN | {"lm_head.decoder": "vocabulary"}
 
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
         weight: Tensor = self._weights(name, shape)
         return weight
 
+    def _losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return ClassLoss()(logits, {"labels": labels.clamp(min=-1)}, self.criterion)
+
     def loss(self, model: Any, inputs: dict[str, Any]) -> dict[str, Tensor]:
         logits, following = _forward(model, inputs)
-        terms = {
-            "masked_lm_loss": cross_entropy(logits, inputs["labels"], model.cls.predictions.decoder, reduction="sum")
-        }
+        bert = self._config.model_type == "bert"
+        if self.criterion:
+            loss = self._losses(logits, inputs["labels"]).sum()
+        else:
+            head = model.cls.predictions.decoder if bert else model.get_output_embeddings()
+            loss = cross_entropy(logits, inputs["labels"], head, reduction="sum")
+        if not has_fast_path(self._config) and self._job.zero_stage == "off":
+            loss = reach_all(loss, model)
+        terms = {"masked_lm_loss": loss}
         if following is not None:
             terms["next_sentence_loss"] = F.cross_entropy(following, inputs["is_random"], reduction="sum")
         return terms
@@ -179,7 +200,7 @@ class Pretrain(Task):
     def predict(self, model: nn.Module, inputs: dict[str, Any], any_unfinished: AnyUnfinished) -> list[Record]:
         (logits, following), labels = _forward(model, inputs), inputs["labels"]
         columns = {
-            "losses": F.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="none"),
+            "losses": self._losses(logits, labels),
             "labels": labels,
             "predicted": logits.argmax(-1),
             "shown": inputs["input_ids"].flatten()[inputs["masked"]],
@@ -213,10 +234,10 @@ class Pretrain(Task):
 
     def export(self, folder: Path) -> None:
         values = json.loads(self._config.to_json_string())
-        values["model_type"] = SUM_LAYOUT if values.get("layer_norm_large_model") else "bert"
+        values["model_type"] = SUM_LAYOUT if values.get("layer_norm_large_model") else self._config.model_type
         (folder / "config.json").write_text(json.dumps(values, indent=2))
         if self._data.vocabulary:
-            self._data.vocabulary.save(folder, model_max_length=self._config.max_position_embeddings)
+            self._data.vocabulary.save(folder, model_max_length=longest_input(values) or 512)
 
 
 def make_task(job: Job, folder: Path) -> Pretrain:

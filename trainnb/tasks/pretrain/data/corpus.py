@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import Any
+from unicodedata import east_asian_width
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,7 @@ from ....data.reading import Reading
 from ....data.text_files import open_bytes, suffix_of
 from ....data.wordpiece import WordPiece, read_wordpiece, train_wordpiece
 from .documents import read_documents, sentences
+from .own_tokenizer import OwnTokenizer, Vocabulary
 from .pairs import Document, Pair, hold_out, make_pairs
 from .shuffle import Span
 from ..settings import Settings
@@ -84,12 +86,21 @@ _SHORT_SENTENCE = 6
 """Sentences of fewer tokens, such as headings, repeat in any text. The audit leaves them out."""
 
 
-def _tokenize(texts: Sequence[str], vocabulary: WordPiece) -> tuple[list[Document], dict[int, Hashes]]:
+def _as_in_text(parts: list[str], vocabulary: Vocabulary) -> list[str]:
+    """Sentences with the space before them, where that changes their tokens. Chinese and Japanese have none."""
+    if not isinstance(vocabulary, OwnTokenizer):
+        return parts
+    later = (vocabulary.space * (east_asian_width(last[-1]) not in ("W", "F")) + part for last, part in pairwise(parts))
+    return [*parts[:1], *later]
+
+
+def _tokenize(texts: Sequence[str], vocabulary: Vocabulary) -> tuple[list[Document], dict[int, Hashes]]:
     """The documents that have tokens, and by their numbers the hashes of their sentences."""
     tokenizer, documents, hashes = vocabulary.tokenizer(), [], {}
     tokenizer.encode_special_tokens = True  # A "[SEP]" in the text is text.
     for number, text in enumerate(texts):
-        encoded = tokenizer.encode_batch_fast(parts := sentences(text), add_special_tokens=False)
+        parts = sentences(text)
+        encoded = tokenizer.encode_batch_fast(_as_in_text(parts, vocabulary), add_special_tokens=False)
         if filled := [(part, ids) for part, tokens in zip(parts, encoded, strict=True) if (ids := tokens.ids)]:
             pieces = [ids for _, ids in filled]
             ends = np.cumsum([len(ids) for ids in pieces])
@@ -108,7 +119,7 @@ def _write_sentences(path: Path, documents: Sequence[Document], hashes: dict[int
     path.write_bytes(np.array(entries, _SENTENCE).tobytes())
 
 
-def _write(path: Path, pairs: Sequence[Pair], width: int, vocabulary: WordPiece) -> None:
+def _write(path: Path, pairs: Sequence[Pair], width: int, vocabulary: Vocabulary) -> None:
     import h5py
 
     cls, sep = [vocabulary.ids["[CLS]"]], [vocabulary.ids["[SEP]"]]
@@ -127,7 +138,7 @@ def _write(path: Path, pairs: Sequence[Pair], width: int, vocabulary: WordPiece)
 
 
 def _build_part(
-    stem: Path, texts: list[str], vocabulary: WordPiece, settings: Settings, fraction: float, seed: int
+    stem: Path, texts: list[str], vocabulary: Vocabulary, settings: Settings, fraction: float, seed: int
 ) -> None:
     random = np.random.default_rng(derive_seed(seed, "pairs", stem.name))
     documents, hashes = _tokenize(texts, vocabulary)
@@ -189,7 +200,7 @@ def _parts(documents: Iterable[str]) -> Iterator[list[str]]:
         yield part
 
 
-def _gather(folder: Path, vocabulary: WordPiece) -> None:
+def _gather(folder: Path, vocabulary: Vocabulary) -> None:
     counts, rows = np.zeros(len(vocabulary.tokens), np.int64), {}
     for path in sorted(folder.glob("part-*.json")):
         rows[path.stem] = json.loads(path.read_text())
@@ -198,7 +209,7 @@ def _gather(folder: Path, vocabulary: WordPiece) -> None:
 
 
 def pair_text(
-    paths: Sequence[Path], vocabulary: WordPiece, settings: Settings, fraction: float, seed: int, reading: Reading
+    paths: Sequence[Path], vocabulary: Vocabulary, settings: Settings, fraction: float, seed: int, reading: Reading
 ) -> TextCorpus:
     """The rows for the text in `paths`, with `fraction` of it held out."""
 

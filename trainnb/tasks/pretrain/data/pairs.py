@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....data.order import Indices
-from ....data.wordpiece import SPECIAL_TOKENS, WordPiece
+from .own_tokenizer import Vocabulary
 from .shuffle import Example
 
 # %% ../../../../nbs/tasks/pretrain/data/pairs.ipynb #4875efd9
@@ -93,10 +93,10 @@ def make_pairs(
 class Masker:
     """Hides `probability` of a row's tokens: at least one, and at most `limit`."""
 
-    def __init__(self, vocabulary: WordPiece, probability: float, limit: int | None) -> None:
+    def __init__(self, vocabulary: Vocabulary, probability: float, limit: int | None) -> None:
         self.probability, self.limit = probability, limit
         self.mask, self._cls, self._sep = (vocabulary.ids[token] for token in ("[MASK]", "[CLS]", "[SEP]"))
-        self._ordinary = np.delete(np.arange(len(vocabulary.tokens)), [vocabulary.ids[t] for t in SPECIAL_TOKENS])
+        self._ordinary = np.delete(np.arange(len(vocabulary.tokens)), vocabulary.special)
 
     def count(self, length: int) -> int:
         """How many tokens are predicted in a row of `length`."""

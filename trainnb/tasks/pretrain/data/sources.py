@@ -17,8 +17,10 @@ from ....data.corpus_files import some_names
 from ....data.order import Indices
 from ....data.reading import Reading
 from ....data.splits import choose_splits
+from ....data.text_model import longest_input
 from ....data.wordpiece import WordPiece
 from .corpus import TextSplit, pair_text, text_digest
+from .own_tokenizer import Vocabulary
 from .shards import Shard, scan_shards
 from .shuffle import Span, limited, select
 from ..settings import Settings
@@ -124,29 +126,30 @@ def _too_small(paths: Sequence[Path], rows: int, needed: str) -> TrainnbError:
     return TrainnbError(f"The text in {some_names(paths)} is {state} {needed}.", field="data")
 
 
-def check_text_fits(settings: Settings, vocabulary: WordPiece, config: dict[str, Any]) -> None:
+def check_text_fits(settings: Settings, vocabulary: Vocabulary, config: dict[str, Any]) -> None:
     """Refuse settings whose rows the model of `config` could not take."""
     needs = {
         "max_position_embeddings": (settings.max_length, "task.max_length", "={}"),
         "vocab_size": (len(vocabulary.tokens), "task.tokenizer", ", with {:,} tokens,"),
         "type_vocab_size": (1 + settings.next_sentence, "task.next_sentence", ", with {} segments,"),
     }
+    config = config | {"max_position_embeddings": longest_input(config)}
     for key, (needed, field, described) in needs.items():
-        if needed > config[key]:
+        if needed > (config.get(key) or needed):
             message = f"{field}{described.format(needed)} needs more than the model's {key}={config[key]}."
             raise TrainnbError(f"{message} {GROW_TABLE}" if key == "vocab_size" else message, field=field)
 
 
-def _lost_case(vocabulary: WordPiece) -> Iterator[Finding]:
+def _lost_case(vocabulary: Vocabulary) -> Iterator[Finding]:
     """A bare `vocab.txt` does not say that it is cased."""
     capitals = sum(token != token.lower() for token in vocabulary.tokens if not token.startswith(("[", "<")))
-    if vocabulary.do_lower_case and capitals > 0.02 * len(vocabulary.tokens):
+    if isinstance(vocabulary, WordPiece) and vocabulary.do_lower_case and capitals > 0.02 * len(vocabulary.tokens):
         message = f"The text is lower-cased, but {capitals:,} of the tokenizer's tokens have capitals."
         yield Finding("warning", "task.lowercase", f"{message} For a cased vocab.txt, set task.lowercase=false.")
 
 
 def text_source(
-    job: Job, files: dict[str, list[Path]], vocabulary: WordPiece, tokenizer_id: str, reading: Reading
+    job: Job, files: dict[str, list[Path]], vocabulary: Vocabulary, tokenizer_id: str, reading: Reading
 ) -> Source:
     """The splits in raw text, which is paired now unless the cache has it."""
     settings, findings, counts = job.settings(Settings), list(_lost_case(vocabulary)), None
