@@ -20,6 +20,8 @@ HOMES = {
     "config.plan": "Plan",
     "common.errors": "Finding",
     "api.sweeps": "Sweep",
+    "training.replay": "Replay",
+    "analysis.range_test": "RangeTest",
     "analysis.throughput": "Comparison",
     "analysis.logs.diagnosis": "Failure",
     "importer.script": "ImportedScript",
@@ -61,7 +63,8 @@ def test_the_attributes():
                 assert_parameters(getattr(owner, name), spelled)
             elif not hasattr(owner, name):
                 assigned = rf"self\.{name}(: [^=]+)? = "
-                assert name in inspect.get_annotations(owner) or re.search(assigned, inspect.getsource(owner.__init__))
+                declared = [one for base in owner.__mro__ for one in inspect.get_annotations(base)]
+                assert name in declared or re.search(assigned, inspect.getsource(owner.__init__))
         if kind == "Run":
             assert {name for name in dir(owner) if name[0] != "_"} == {one.partition("(")[0] for one in attributes}
 

@@ -244,6 +244,16 @@ def test_whoever_loads_a_model_is_told_of_an_edit_that_it_lacks(make, capsys):
     assert "edit_model has changed classifier, which model/ cannot hold" in capsys.readouterr().err
 
 
+def test_an_edit_that_the_fast_path_would_skip_is_refused(make):
+    class Inner(Mortal):
+        def edit_model(self, model):
+            model.bert.encoder.layer[0].intermediate.register_forward_hook(lambda module, inputs, wide: 0 * wide)
+
+    with pytest.raises(trainnb.RunFailed, match="layer.0.intermediate, which the fast path never calls"):
+        trainnb.train(job := make(Inner, "one"))
+    assert len(losses(trainnb.train(trainnb.change(job, fast_path=False)))) == 10
+
+
 def test_an_edit_of_the_hooks_is_noticed(make):
     trainnb.train(make(Annealed, "one"))
     edited = type("Annealed", (Mortal,), {"factor": 3.0, "loss": Annealed.loss})

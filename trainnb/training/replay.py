@@ -48,7 +48,8 @@ class Replay:
         find_checkpoint: Callable[[], Checkpoint | None],
         tell: Callable[[str], None],
     ) -> None:
-        self.step, self._find_checkpoint, self._tell = step, find_checkpoint, tell
+        self.step = step
+        self._find_checkpoint, self._tell = find_checkpoint, tell
         self._device = select_device("cpu" if job.device == "cpu" else "auto", 0)
         whole = {"zero_stage": "off", "parallel": type(job.parallel)(), "compile": False}
         self._job = settle(job, self._device).model_copy(update=whole)

@@ -6,7 +6,8 @@
 __all__ = ['ModelEdit', 'with_edited_model']
 
 # %% ../../../nbs/training/hooks/model.ipynb #7e0f568a
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,9 @@ from ...models.weights import empty, fill, meta_parameters
 from ...tasks.base import Task, seed_globals
 
 # %% ../../../nbs/training/hooks/model.ipynb #d82447c2
+_HOLDERS = nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
+
+
 def _shapes(model: nn.Module) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in model.state_dict().items()}
 
@@ -56,14 +60,30 @@ class ModelEdit:
         """The parameters that are new, or have new values."""
         now = _shapes(model)
         self.reshaped = [name for name in now | shapes if now.get(name) != shapes.get(name)]
-        self.rewired = [name or "the model" for name, how in _wiring(model).items() if wiring.get(name) != how]
+        self.rewired = [name for name, how in _wiring(model).items() if wiring.get(name) != how]
         empty(model)
+        self._tried = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around a forward pass: the first has to call the modules that were changed. A fast path skips some."""
+        modules = {} if self._tried else dict(self.model.named_modules())
+        idle = {name for name in self.rewired if name in modules and not isinstance(modules[name], _HOLDERS)}
+        with ExitStack() as stack:
+            for name in idle:
+                stack.enter_context(modules[name].register_forward_pre_hook(lambda *_, it=name: idle.discard(it)))
+            yield
+        self._tried = True
+        if idle:
+            message = f"edit_model has changed {min(idle) or 'the model itself'}, which the fast path never calls."
+            raise TrainnbError(f"{message} Set fast_path to false.", field="fast_path")
 
 # %% ../../../nbs/training/hooks/model.ipynb #116fb067
 class _Edited:
     """Stands before a task's own class."""
 
     _plain: Task
+    _watch: bool
     _make_edit: Callable[[], ModelEdit]
 
     @property
@@ -87,6 +107,10 @@ class _Edited:
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self._edit.values[name] if name in self._edit.values else self._plain.initial_weight(name, shape)
 
+    def loss(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
+        with self._edit.watching() if self._watch else nullcontext():
+            return self._plain.loss(model, inputs)
+
     @cached_property
     def new_weights(self) -> Collection[str]:
         return {*self._plain.new_weights, *self._edit.values}
@@ -107,9 +131,8 @@ class _Edited:
                 "config.json, and load_model gives weights for load_state_dict."
             )
         if self._edit.rewired:
-            return (
-                f"edit_model has changed {self._edit.rewired[0]}, which model/ cannot hold. Edit it again once loaded."
-            )
+            changed = self._edit.rewired[0] or "the model itself"
+            return f"edit_model has changed {changed}, which model/ cannot hold. Edit it again once it is loaded."
         return None
 
 
@@ -120,5 +143,6 @@ def with_edited_model(tasks: list[Task], edit: Callable[[Any], object], job: Job
         twin: Any = object.__new__(type(type(task).__name__, (_Edited, type(task)), {}))
         vars(twin).update({name: value for name, value in vars(task).items() if name != "new_weights"})
         twin._plain, twin._make_edit = task, make
+        twin._watch = job.fast_path and not (job.compile or job.task.runs_user_code)
         edited.append(twin)
     return edited
