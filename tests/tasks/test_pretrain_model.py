@@ -77,6 +77,15 @@ def test_losses_and_gradients_equal_bert_for_pretraining(path, device, build):
     assert_same_gradients(mean_loss(task, model, device), model, expected, stock)
 
 
+@pytest.mark.parametrize("path", ["checkpointed", "stock"])
+def test_checkpointed_layers_run_again_in_the_backward_pass(path, build):
+    task, model = build(**PATHS[path])
+    calls = []
+    model.bert.encoder.layer[0].attention.self.query.register_forward_hook(lambda *_: calls.append(1))
+    mean_loss(task, model).backward()
+    assert len(calls) == 2
+
+
 def test_without_next_sentences_they_equal_bert_for_masked_lm(build):
     task, model = build({"task.next_sentence": False})
     stock = twin(model, BertForMaskedLM)

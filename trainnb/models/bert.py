@@ -133,7 +133,8 @@ def run_layers(body: Any, state: State, packing: Packing, last: Packing, *, chec
     """Call each of the encoder's layers in turn, after `use_packed_layers`."""
     layers = body.encoder.layer
     for layer, its in zip(layers, [packing] * (len(layers) - 1) + [last], strict=True):
-        if checkpointing and torch.is_grad_enabled() and not getattr(layer, "gradient_checkpointing", False):
+        if checkpointing and torch.is_grad_enabled():
+            layer.gradient_checkpointing = False  # transformers' own reaches packed input only in some releases.
             state = checkpoint(layer, state, its, False, use_reentrant=False)
         else:
             state = layer(state, its, not checkpointing)
