@@ -11,7 +11,6 @@ import argparse
 import json
 import random
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -147,8 +146,7 @@ def main() -> None:
             for name, job in make_cases(scratch, arguments.tnews, arguments.draw).items()
             if name.startswith("baseline") or name in (arguments.cases or [name])
         }
-        with ThreadPoolExecutor(2) as pool:
-            peaks = dict(zip(jobs, pool.map(peak_bytes, jobs.values()), strict=True))
+        peaks = {name: peak_bytes(job) for name, job in jobs.items()}
         rows = []
         for name, job in jobs.items():
             if not name.startswith("baseline"):

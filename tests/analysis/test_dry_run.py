@@ -60,6 +60,15 @@ def test_what_a_real_pass_keeps_is_what_was_forecast(classifier, family):
     assert 4 * sum(layer.kept * layer.count for layer in layers) == pytest.approx(real, rel=0.03)
 
 
+def test_a_packed_model_s_attention_dropout_is_seen():
+    def scores(dropout):
+        architecture = {"model_type": "gpt2", "n_layer": 2, "n_head": 2, "n_embd": 16, "attn_pdrop": dropout}
+        check = trainnb.check(trainnb.preset("gpt-tiny", overrides={"architecture": architecture}))
+        return model_layers(check.job, check.config, 50, cpu=True)[1].scores
+
+    assert (scores(0.1), scores(0.0)) == (pytest.approx(2 * 50**2), 0)
+
+
 def test_a_pass_that_reads_values_gives_no_forecast_and_no_error(classifier):
     check, _ = classifier("longformer", **SMALL)
     assert check.data and (check.memory, check.plan.parameters) == (None, None)

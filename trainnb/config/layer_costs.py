@@ -38,6 +38,10 @@ class LayerCost:
     """Those of its parameters that a tensor group leaves whole."""
     whole_rows: bool = False
     """Whether every worker of a context group has all of its activations."""
+    tied: int = 0
+    """The embeddings' parameters that it uses too, and so makes a gradient of its own for."""
+    padded: bool = False
+    """Whether each row costs as much as the longest of its micro-batch, even with `fast_path`."""
 
 
 def count_parameters(layers: Iterable[LayerCost]) -> int:

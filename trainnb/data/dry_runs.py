@@ -24,7 +24,7 @@ _KIND, _FILE, _TRANSFORMERS = "dry-run", "model.json", version("transformers")
 
 def _key(job: Job, config: Mapping[str, Any], tokens: int) -> list[Any]:
     settings = job.model_dump(mode="json", include={"lora", "freeze", "dropout", "fast_path", "fixed_shapes"})
-    return [2, job.task.kind, dict(config), settings, tokens, _TRANSFORMERS]
+    return [3, job.task.kind, dict(config), settings, tokens, _TRANSFORMERS]
 
 
 def _write(folder: Path, module: str, job: Job, config: dict[str, Any], tokens: int) -> None:
@@ -58,5 +58,7 @@ def measured_layers(found: Mapping[str, Any], tokens: float, *, cpu: bool) -> tu
 
     count, parameters = found["blocks"], found["parameters"]
     each, experts = parameters["blocks"] // count, parameters["experts"] // count
-    blocks = layer("blocks", each, count, boundary=found["width"] * tokens, experts=experts)
+    blocks = layer(
+        "blocks", each, count, boundary=found["width"] * tokens, experts=experts, padded=not found.get("packed")
+    )
     return layer("outside", parameters["all"] - each * count), blocks

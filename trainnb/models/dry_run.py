@@ -70,7 +70,7 @@ class _Tally(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention:
-            if kwargs.get("dropout_p"):
+            if kwargs.get("dropout_p") or any(args[4:5]):
                 self.values[f"{self.place}.scores"] += args[0].shape[:-1].numel() * args[1].shape[-2]
             return _Fused.apply(*args[:3])  # type: ignore[no-untyped-call]
         if getattr(func, "__name__", "").endswith("grouped_mm"):

@@ -75,7 +75,8 @@ def forecast(
     if config is None:
         return None
     capacity, needs = capacity or capacity_of(job, layout), []
-    for index, (phase, plan) in enumerate(zip(phases(job), make_plan(job, layout).each_phase, strict=True)):
+    plans = make_plan(job, layout, [summary.rows.get("train") for summary in data]).each_phase
+    for index, (phase, plan) in enumerate(zip(phases(job), plans, strict=True)):
         lengths, rows = (data[index].lengths, data[index].rows) if index < len(data) else ((), None)
         others = None if rows is None else max((count for split, count in rows.items() if split != "train"), default=0)
         need = estimate(phase, plan, config, cpu=not capacity.accelerator, lengths=lengths, evaluated=others)
@@ -106,6 +107,8 @@ def largest_micro(job: Job, layout: Layout, config: Config, data: Sequence[DataS
         return found is not None and not found.fits(_HEADROOM)
 
     most = max(phase.micro_batch_size for phase in make_plan(job, layout).each_phase)
+    if not too_large(most):  # Without accumulation it may take less than a smaller one.
+        return most
     largest = bisect_left(range(1, most + 1), True, key=too_large)
     return largest and math.ceil(most / math.ceil(most / largest))
 

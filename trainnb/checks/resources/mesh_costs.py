@@ -55,10 +55,9 @@ def bytes_sent(job: Job, plan: Plan, own: list[LayerCost], counts: Counts) -> fl
     def ring(workers: int) -> float:
         return (workers - 1) / workers
 
-    gathered = 2 * value * (counts.model + counts.adapters) + 4 * counts.trained
-    weights = (
-        ring(shards) * gathered * plan.accumulation_steps + 8 * ring(averaged // shards or 1) * counts.trained / shards
-    )
+    gradients = (2 if job.reduce_precision in ("bf16", "fp16") else 4) * counts.trained
+    gathered = 2 * value * (counts.model + counts.adapters) + gradients
+    weights = ring(shards) * gathered * plan.accumulation_steps + 2 * ring(averaged // shards or 1) * gradients / shards
     states = [(cost.boundary, cost.count) for cost in own if cost.boundary and cost.parameters]
     each_layer = (8 * ring(mesh.tensor) + 8 * ring(mesh.context) / mesh.tensor) * sum(
         size * count for size, count in states

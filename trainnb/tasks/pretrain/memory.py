@@ -33,4 +33,4 @@ def layer_costs(job: Job, config: Mapping[str, Any], length: float | None, cpu: 
     body = bert_costs(job, config, tokens=tokens, read=read, vocabulary=vocabulary, cpu=cpu)
     pairs = (task.next_sentence and is_bert(config)) * (linear_size(width, width) + linear_size(width, 2))
     size = linear_size(width, width) + 2 * width + vocabulary + pairs
-    return body and [*body, LayerCost(size, 4 * width * read, logits=vocabulary * read)]
+    return body and [*body, LayerCost(size, 4 * width * read, logits=vocabulary * read, tied=vocabulary * width)]

@@ -57,7 +57,9 @@ def layer_costs(job: Job, config: Mapping[str, Any], length: float | None, cpu: 
         count=config.get("decoder_layers", 4),
         whole_rows=True,
     )
-    head = LayerCost((vocabulary + longest + 2) * width, 2 * width * frames, logits=vocabulary * tokens)
+    head = LayerCost(
+        (vocabulary + longest + 2) * width, 2 * width * frames, logits=vocabulary * tokens, tied=vocabulary * width
+    )
     return [
         LayerCost(window * width, frozen=True),
         LayerCost(front, (2 * bins + 5 * width) * frames, frozen=frozen),

@@ -15,6 +15,7 @@ from ...common.memory import limit_shape_caches
 # %% ../../../nbs/training/runtime/cpu.ipynb #7a58f8d2
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _HUGE_PAGE_BYTES = 2**21
+_OWN_SETTINGS = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_"}
 
 
 def tune_cpu(*, on_mesh: bool = False) -> None:
@@ -22,7 +23,7 @@ def tune_cpu(*, on_mesh: bool = False) -> None:
     limit_shape_caches()
     if on_mesh:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    if platform.libc_ver()[0] == "glibc" and not {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_MAX_"} & set(os.environ):
+    if platform.libc_ver()[0] == "glibc" and not _OWN_SETTINGS & set(os.environ):
         libc = ctypes.CDLL(None)
         libc.mallopt(*(_M_MMAP_THRESHOLD, _HUGE_PAGE_BYTES) if on_mesh else (_M_MMAP_MAX, 0))
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
