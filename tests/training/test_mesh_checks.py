@@ -93,5 +93,7 @@ def test_a_large_model_is_planned_for_256_gpus_offline(tmp_path, monkeypatch):
     assert checked.plan.parameters == 8_190_735_360
     best = checked.layouts[0]
     assert (best.settings["parallel.tensor"], best.settings["parallel.fsdp"]) == (2, True), "128 rows for 256 workers"
+    assert checked.dry_run.fits and checked.dry_run.memory_bytes == pytest.approx(best.memory_bytes, rel=0.2)
+    assert checked.dry_run.sent_bytes == pytest.approx(best.sent_bytes, rel=0.2)
     followed = trainnb.check(trainnb.change(job, best.settings))
     assert followed.errors == [] and followed.memory.device_bytes == best.memory_bytes < 80 * 2**30

@@ -35,7 +35,7 @@ class Option:
 
     def __str__(self) -> str:
         settings = " ".join(f"{name}={str(value).lower()}" for name, value in self.settings.items())
-        return f"{settings} ({size(self.memory_bytes)}; sends {size(self.sent_bytes)} an update)"
+        return f"{settings} (by arithmetic {size(self.memory_bytes)}, and sends {size(self.sent_bytes)} an update)"
 
 
 def _simplest_first(job: Job, layout: Layout, config: Config) -> Iterator[Job]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .hooks import check_hooks, check_hooks_code
+from .dry_run import DryRun, dry_run_layout
 from trainnb.checks.job import (
     check_arithmetic,
     check_compile,
@@ -26,14 +27,14 @@ from trainnb.checks.job import (
 from .parallel import check_parallel
 from .planner import Option, fitting_layouts
 from .resources.disk import Storage, check_disk, storage_of
-from .resources.fit import Forecast, check_memory, forecast, resolve_auto
+from .resources.fit import Forecast, check_memory, forecast, resolve_auto, with_batches
 from .site import check_site
 from .tuning import check_lora, check_patterns
 from ..cluster.launch.layout import expects_accelerator, resolve_layout
 from ..cluster.site.files import site_of
 from ..common.errors import Finding, TrainnbError
 from ..common.html import facts_html, findings_html
-from ..config.changes import phases
+from ..config.changes import change, phases
 from ..config.deepspeed.export import deepspeed_config, model_width
 from ..config.job import Job
 from ..config.plan import Layout, Plan, make_plan
@@ -73,6 +74,15 @@ class Check:
         layout = Layout(self.plan.nodes, self.plan.processes)
         return fitting_layouts(self.job, layout, self.config, self.data, capacity) if layout.workers > 1 else []
 
+    @cached_property
+    def dry_run(self) -> DryRun | None:
+        """Of the first of `layouts`. Unless it is cached this waits for a process, so only showing a check asks for it."""
+        if not (self.layouts and self.memory and self.config) or self.job.max_steps == 0:
+            return None
+        settings, layout = self.layouts[0].settings, Layout(self.plan.nodes, self.plan.processes)
+        job = with_batches(change(self.job, settings), settings["micro_batch_size"])
+        return dry_run_layout(job, layout, self.config, self.data, self.memory.capacity)
+
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.level == "error"]
@@ -107,17 +117,20 @@ class Check:
             "deepspeed": self.deepspeed,
             "memory": self.memory.as_dict() if self.memory else None,
             "layouts": list(map(asdict, self.layouts)),
+            "dry_run": self.dry_run and asdict(self.dry_run),
             "checkpoint_bytes": self.storage.checkpoint if self.storage else None,
         }
 
     def __repr__(self) -> str:
-        return "\n".join([*(f"{name:<12}{value}" for name, value in describe(self)), *map(str, self.findings)])
+        return "\n".join(
+            [*(f"{name:<12}{value}" for name, value in describe(self, self.dry_run)), *map(str, self.findings)]
+        )
 
     def _repr_html_(self) -> str:
-        return facts_html(describe(self)) + findings_html(self.findings)
+        return facts_html(describe(self, self.dry_run)) + findings_html(self.findings)
 
 
-def describe(check: Check) -> list[tuple[str, str]]:
+def describe(check: Check, dry_run: DryRun | None = None) -> list[tuple[str, str]]:
     """The plan in words."""
     job, plan = check.job, check.plan
     engine = "plain torch" if plan.zero_stage is None else f"DeepSpeed ZeRO-{plan.zero_stage}"
@@ -143,7 +156,7 @@ def describe(check: Check) -> list[tuple[str, str]]:
     if check.memory:
         facts.append(("memory", str(check.memory)))
     facts += [("also fits" if index else "recommended", str(option)) for index, option in enumerate(check.layouts)]
-    return facts
+    return facts + [("dry run", str(dry_run))] * bool(dry_run)
 
 # %% ../../nbs/checks/report.ipynb #7c22ea25
 class _Findings(list[Finding]):
