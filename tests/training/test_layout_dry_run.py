@@ -118,6 +118,15 @@ def test_each_task_runs_without_its_weights_or_data(preset, changes, monkeypatch
     assert two["peak_bytes"] > one["peak_bytes"] and one["sent_bytes"] > 0
 
 
+@pytest.mark.parametrize("preset", ["tnews", "tagging"])
+@pytest.mark.parametrize("family", ["roberta", "distilbert", "llama"])
+def test_plain_replicas_of_any_encoder_send_their_gradients_once(preset, family):
+    job = trainnb.preset(preset)
+    config = {"model_type": family, "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    one, three = (dry_run(job, config, workers=2, rows=2, length=9, count=count, accelerator=False) for count in (1, 3))
+    assert 0 < one["sent_bytes"] == three["sent_bytes"] < one["peak_bytes"] / 4
+
+
 def test_only_showing_a_check_starts_the_process_and_only_once(tmp_path, monkeypatch):
     monkeypatch.setenv("TRAINNB_CACHE", str(tmp_path))
     made = tmp_path / "layout-dry-run"

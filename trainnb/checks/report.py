@@ -13,8 +13,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from .hooks import check_hooks, check_hooks_code
 from .dry_run import DryRun, dry_run_layout
+from .hooks import check_hooks, check_hooks_code
 from trainnb.checks.job import (
     check_arithmetic,
     check_compile,
@@ -76,7 +76,7 @@ class Check:
 
     @cached_property
     def dry_run(self) -> DryRun | None:
-        """Of the first of `layouts`. Unless it is cached this waits for a process, so only showing a check asks for it."""
+        """Of the first of `layouts`. It may wait for a process, so only showing a check asks for it."""
         if not (self.layouts and self.memory and self.config) or self.job.max_steps == 0:
             return None
         settings, layout = self.layouts[0].settings, Layout(self.plan.nodes, self.plan.processes)

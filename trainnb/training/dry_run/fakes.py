@@ -47,10 +47,10 @@ class FakeReplica(TorchEngine):
         for module in self.model.modules():
             for key, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 module.register_parameter(key, made[old])
-        self.model.to = lambda device: self.model  # type: ignore[assignment, method-assign, misc]
+        self.model.to = lambda device: self.model  # type: ignore[assignment, method-assign]
 
 
-def sum_bucket(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def sum_bucket(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
     """DistributedDataParallel waits for each sum's result, which a fake process group does not give."""
     dist.all_reduce(bucket.buffer().to(dtype))
     (done := torch.futures.Future[Tensor]()).set_result(bucket.buffer())

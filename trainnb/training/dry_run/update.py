@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -27,6 +26,7 @@ from .tally import Tally
 from ..engines.base import DTYPES, Engine, Pass
 from ..engines.ddp import _distribute
 from ..engines.mesh import MeshEngine
+from ..engines.schedule import Schedule
 from ..runtime.devices import select_device
 from ..runtime.distributed import DistContext
 
@@ -56,10 +56,10 @@ def _run_stage(task: Any, job: Job, inputs: dict[str, Any], count: int, arriving
     with tally.counting():
         engine = _engine(task, job, mode)
         engine.create_moments()
-    if isinstance(engine, MeshEngine) and engine.schedule:
+    if isinstance(engine, MeshEngine) and isinstance(engine.schedule, Schedule):
         engine.schedule = schedule = LoneSchedule(engine.schedule, arriving)
-    engine.optimizer.step = lambda: None  # type: ignore[assignment, method-assign, misc]
-    once = engine.mesh.replicas.processes if isinstance(engine, MeshEngine) else dist.group.WORLD
+    engine.optimizer.step = lambda: None  # type: ignore[assignment, method-assign]
+    once: Any = engine.mesh.replicas.processes if isinstance(engine, MeshEngine) else dist.group.WORLD
     if job.parallel.context > 1:  # It picks tokens by their values.
         inputs = task.context_share(inputs, engine.mesh.context)  # type: ignore[attr-defined]
         task.context_share = lambda shared, group: shared
