@@ -16,6 +16,7 @@ import trainnb
 from trainnb.models.weights import fill
 from trainnb.tasks.pretrain.model.encoders import TOKENWISE_HEADS
 from trainnb.tasks.pretrain.prepare import inspect, load
+from trainnb.tasks.pretrain.stand_in import StandIn
 from trainnb.tasks.pretrain.task import make_task
 
 LINES = [" ".join(words).replace(" .", ".") for words, _ in sentences()]
@@ -147,6 +148,13 @@ def test_the_plan_counts_the_parameters(family, text, tmp_path):
         trainnb.check(job).plan.parameters
         == transformers.AutoModelForMaskedLM.from_pretrained(job.model).num_parameters()
     )
+
+
+@pytest.mark.parametrize("family", ["roberta", "distilbert"])
+def test_the_stand_in_for_dry_runs(family, text, tmp_path):
+    job = continued(tmp_path, family, text, {"task.next_sentence": True})
+    task = StandIn(job, load(job).config)
+    assert task.loss(task.build_model(), task.inputs(2, 12)).keys() == task.loss_weights.keys()
 
 
 def test_what_does_not_fit_is_named_before_training(text, tmp_path):

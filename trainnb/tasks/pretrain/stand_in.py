@@ -14,7 +14,7 @@ import torch
 from ...config.job import Job
 from .data.shuffle import Example
 from .model.heads import pretraining_config
-from .settings import Settings
+from .settings import Settings, is_bert
 from .task import Pretrain, packed_inputs, padded_inputs
 
 # %% ../../../nbs/tasks/pretrain/stand_in.ipynb #551775d4
@@ -25,14 +25,14 @@ class StandIn(Pretrain):
         self._job, self._settings, self.new_weights = job, job.settings(Settings), ()
         values = config | {"vocab_size": config.get("vocab_size") or self._settings.vocab_size or 30522}
         self._config = pretraining_config(values, next_sentence=self._settings.next_sentence, dropout=job.dropout)
-        self.loss_weights = dict.fromkeys(["masked_lm_loss", *["next_sentence_loss"] * self._settings.next_sentence], 1)
+        paired = self._settings.next_sentence and is_bert(config)
+        self.loss_weights = dict.fromkeys(["masked_lm_loss", *["next_sentence_loss"] * paired], 1)
 
     def inputs(self, rows: int, length: int | None) -> dict[str, Any]:
         """A micro-batch. `length` is in tokens."""
-        job, settings = self._job, self._settings
+        settings = self._settings
         ids = np.zeros(length or settings.max_length, np.int64)
         count = min(max(1, round(settings.mask_probability * len(ids))), settings.max_predictions or len(ids))
         examples = [Example(ids, ids, 0, np.arange(count), ids[:count])] * rows
-        packed = job.fast_path and not job.fixed_shapes
-        inputs = packed_inputs(examples) if packed else padded_inputs(examples, len(ids), count)
+        inputs = packed_inputs(examples) if self._packed else padded_inputs(examples, len(ids), count)
         return inputs | {"is_random": torch.zeros(rows, dtype=torch.long)}
