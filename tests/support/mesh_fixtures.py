@@ -27,7 +27,7 @@ def mesh_job(name, folder):
         own = {"architecture": sizes | {"vocab_size": 305}, "task.max_length": 16, "optimizer.name": "lamb"}
         job = trainnb.preset("bert-tiny", overrides=own)
     else:
-        sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64} if variant == "wide" else {}
+        sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64} if variant == "wide" else {}
         model = make_tiny_lm(folder / "model", family, vocab_size=321, **sizes)
         job = causal_job(model, write_chats(folder / "data"), ANSWERS)
     variants = {

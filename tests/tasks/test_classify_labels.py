@@ -121,6 +121,12 @@ def test_withheld_labels_are_not_scored(make, cells, overrides, withheld):
         ({"score": [1, 2, "", 4]}, NUMBER, "train.csv, line 4: the label is missing"),
         ({"score": [1, 2, "1,200", 4]}, NUMBER, "train.csv, line 4: the label '1,200' may be 1.2 or 1200"),
         ({"score": [1, 2, 250000, 4]}, NUMBER, "such as 250000 at train.csv, line 4"),
+        ({"text": [*TEXTS[:3], "Total"], "score": [1, 2, 3, 6]}, NUMBER, "line 5 looks like a row of totals"),
+        (
+            {"a": [1, 0, "", 1], "b": [1, 0, 0, 0]},
+            MULTI | {"task.label_columns": ["a", "b"]},
+            "1 of 4 rows have an empty",
+        ),
         ({"score": [2] * 4}, NUMBER, "There is nothing to learn"),
     ],
 )

@@ -147,6 +147,18 @@ def test_settings_that_do_not_fit_are_refused_before_training(job, tmp_path, ove
     assert not (tmp_path / "run/logs").exists()
 
 
+def test_weights_of_labels_are_not_lost_in_a_users_loss(job, tmp_path):
+    class Own(trainnb.Hooks):
+        name, version = "own", 1
+
+        def loss(self, logits, labels):
+            return (logits - labels).abs().mean(1)
+
+    assert not trainnb.check(Own.attach(job(tmp_path, MULTI))).errors
+    (finding,) = trainnb.check(Own.attach(job(tmp_path, MULTI | {"task.class_weights": "balanced"}))).errors
+    assert finding.field == "task.class_weights"
+
+
 def test_the_monitored_score_follows_the_problem(job):
     assert [job(None, given).checkpoints.monitor for given in ({}, MULTI, NUMBER)] == [
         "accuracy",

@@ -65,12 +65,18 @@ class _OneDnnLinear(torch.autograd.Function):
         return _onednn(grad, weight.contiguous().T) if for_x else None, weight_grad, bias_grad
 
 
+def _worth_compiling(x: Tensor, weight: Tensor) -> bool:
+    """oneDNN compiles, on one thread, for each new number of rows. A narrow layer needs many rows to repay that."""
+    narrow = min(weight.shape) <= 128 and max(weight.shape) <= 512
+    return x.numel() * len(weight) >= 2**21 and (not narrow or x.numel() >= 1536 * weight.shape[1])
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by the faster library."""
     if torch.compiler.is_compiling():
         return F.linear(x, weight, bias)
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if plain and x.ndim > 1 and x.numel() * len(weight) >= 2**21 and uses_onednn():
+    if plain and x.ndim > 1 and _worth_compiling(x, weight) and uses_onednn():
         result: Tensor = _OneDnnLinear.apply(x.contiguous(), weight, bias)  # type: ignore[no-untyped-call]
         return result
     return F.linear(x, weight, bias)

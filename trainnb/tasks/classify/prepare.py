@@ -150,6 +150,9 @@ def _checked(job: Job) -> tuple[dict[str, SplitRows], Classes, list[Finding]]:
     if odd and not several and not_classes(seen):  # The audit says what is wrong with them all.
         odd = [finding for finding in odd if finding.level == "error"]
     findings = [*_gaps(job, splits), *odd]
+    if several and "loss" in job.hooks.methods and job.settings(Settings).class_weights is not None:
+        message = "task.class_weights cannot weight the labels inside a loss of your own. Unset it, and weight there."
+        findings.append(Finding("error", "task.class_weights", message))
     try:
         for finding in findings:
             if finding.level == "error":

@@ -18,8 +18,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...common.errors import TrainnbError
-from ...models.class_loss import ClassLoss, refuse_smoothing, users_losses
+from ...models.class_loss import ClassLoss, users_losses
 from ..base import Criterion, Record
 from .data.labels import Classes
 from .settings import Problem, Settings
@@ -133,12 +132,6 @@ class MultiLabel(Objective):
         if criterion is None:
             targets = labels * (1 - self.smoothing) + self.smoothing / 2
             return F.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="none").mean(1)
-        refuse_smoothing(self.smoothing)
-        if weights is not None:
-            message = (
-                "task.class_weights cannot weight the labels inside a loss of your own. Unset it, and weight there."
-            )
-            raise TrainnbError(message, field="task.class_weights")
         return users_losses(criterion, logits, labels)
 
     def scores(self, predicted: list[Any], labels: Labels) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from ....common.errors import TrainnbError
 from ....data.reading import Reading
 from ....data.tables.reader import Column, Row
 from ....data.tables.sources import Table
-from .label_lists import LabelLists, flag
+from .label_lists import LabelLists, flag, is_blank
 from .numbers import Numbers
 from ..settings import Problem, Settings
 
@@ -96,7 +96,12 @@ class _LabelReader:
         self.problem, self.flags = settings.problem, settings.label_columns or ()
         cells = [row.values.get("label") for row in head] if self.problem != "single_label" else []
         self.lists, self.number = LabelLists(cells, settings.label_separator), Numbers(cells)
+        marks = (row.values[f"label {name}"] for row in head for name in self.flags)
+        self.writes_zeros = any(str(mark).lower().startswith(("0", "f", "no")) and not is_blank(mark) for mark in marks)
         self.empty_cells: tuple[int, str] = 0, ""
+
+    def _count_empty(self, row: Row) -> None:
+        self.empty_cells = self.empty_cells[0] + 1, self.empty_cells[1] or row.place
 
     def declared(self) -> Sequence[Label]:
         """The labels that the table has a flag for, whether or not any row has them."""
@@ -107,14 +112,17 @@ class _LabelReader:
             if len(absent) < len(self.flags):
                 raise ValueError(f"there is no column {absent[0]!r}, which task.label_columns names.")
             return None
-        flags = [flag(row.values[f"label {name}"]) for name in self.flags]
+        cells = [row.values[f"label {name}"] for name in self.flags]
+        if self.writes_zeros and any(map(is_blank, cells)):
+            self._count_empty(row)
+        flags = list(map(flag, cells))
         return None if None in flags else [name for name, present in zip(self.flags, flags, strict=True) if present]
 
     def _listed(self, row: Row) -> list[Label] | None:
         if "label" not in row.names:
             return None
         if (labels := self.lists(row.values["label"])) is None:
-            self.empty_cells = self.empty_cells[0] + 1, self.empty_cells[1] or row.place
+            self._count_empty(row)
         return list({label_key(label): label for label in labels or ()}.values())
 
     def __call__(self, row: Row) -> Label | list[Label] | None:
@@ -224,6 +232,9 @@ def _count_labels(scan: TableScan, row: Row, example: Example, problem: Problem)
     return "\2" * (problem == "multi_label") + "\2".join(sorted(map(label_key, example.labels)))
 
 # %% ../../../../nbs/tasks/classify/data/rows.ipynb #cd0675b2
+_TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|average|mean|合计|总计|平均值?):?")
+
+
 def _read(table: Table, settings: Settings, need_labels: bool, reading: Reading, folder: Path) -> None:
     scan, digest = TableScan(), hashlib.sha256()
     rows = table.read(wanted_columns(settings, need_labels=need_labels), reading)
@@ -253,9 +264,11 @@ def _read(table: Table, settings: Settings, need_labels: bool, reading: Reading,
     if 0 < label_of.empty_cells[0] < scan.rows:
         reading.warn(
             f"{label_of.empty_cells[0]:,} of {scan.rows:,} rows have an empty cell for their labels; the first is "
-            f"{label_of.empty_cells[1]}. They count as rows to which no label applies. If they are yet to be labelled, "
-            "remove them; otherwise [] says so."
+            f"{label_of.empty_cells[1]}. It is taken to say that no label applies. If they are yet to be labelled, "
+            f"remove them; otherwise write {0 if settings.label_columns else []} there."
         )
+    if settings.problem == "regression" and _TOTAL.fullmatch(example.text):
+        reading.warn(f"{row.place} looks like a row of totals, but is used as an example. Remove it.")
     scan.digest = digest.hexdigest()
     reading.save(folder)
     (folder / "scan.json").write_text(json.dumps(asdict(scan)), encoding="utf-8")
