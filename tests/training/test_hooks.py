@@ -62,6 +62,37 @@ class Factored(Mortal):
         return torch.optim.Adafactor(groups, lr=self.job.learning_rate, eps=(1e-4, 1e-3))
 
 
+class Paired(Mortal):
+    def optimizer(self, groups):
+        matrices, rest = groups
+        lr = self.job.learning_rate
+        return [torch.optim.Muon([matrices], lr=lr), torch.optim.AdamW([rest], lr=lr)]
+
+
+class Untidy(Mortal):
+    """A list in the class body, parts of the model in a list, and an `__init__` that draws and skips the base's."""
+
+    seen = []
+
+    def __init__(self, job):
+        self.offsets = torch.nn.Parameter(torch.randn(3), requires_grad=False)
+
+    def edit_model(self, model):
+        self.heads = [model.classifier]
+
+    def score(self, predictions):
+        self.seen.append(len(predictions))
+        return {}
+
+    def loss(self, logits, labels):
+        return (1 + len(self.seen)) * F.cross_entropy(logits + self.offsets, labels, reduction="none")
+
+    def on_update(self, event):
+        self.seen.append(event.loss)
+        assert self.heads[0] is event.model.classifier
+        super().on_update(event)
+
+
 class Recall(Mortal):
     scores = {"first_recall": "min"}
 
@@ -121,7 +152,7 @@ def train_across_a_kill(job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("hooks", [Edit, Annealed, Momentum, Factored, Recall, Watch])
+@pytest.mark.parametrize("hooks", [Edit, Annealed, Momentum, Factored, Recall, Watch, Untidy])
 def test_a_hook_acts_alike_on_two_workers_and_across_a_kill(make, hooks):
     one = trainnb.train(make(hooks, "one"))
     two = trainnb.train(make(hooks, "two", processes=2, micro_batch_size=4))
@@ -197,6 +228,14 @@ def test_an_optimizer_without_state_resumes(make):
             return torch.optim.SGD(groups, lr=self.job.learning_rate)
 
     assert_identical(train_across_a_kill(make(Plain, "killed")), trainnb.train(make(Plain, "one")))
+
+
+@pytest.mark.slow
+def test_muon_beside_adamw_follows_the_schedule_across_a_kill(make):
+    one = trainnb.train(make(Paired, "one"))
+    assert_identical(train_across_a_kill(make(Paired, "killed")), one)
+    constant = trainnb.train(make(Paired, "constant", {"schedule.decay": "none"}))
+    assert losses(one)[:2] == losses(constant)[:2] and losses(one)[-1] != losses(constant)[-1]
 
 
 def test_an_optimizer_that_cannot_be_sharded_is_refused_by_name(make):

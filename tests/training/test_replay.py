@@ -65,6 +65,17 @@ def test_a_breakpoint_in_a_hook_stops_in_this_process(tiny_job, monkeypatch):
     assert torch.equal(*seen, update.batch["labels"])
 
 
+def test_it_leaves_the_notebooks_class_as_it_is_now(tiny_job):
+    class Scaled(trainnb.Hooks):
+        name, version, factor = "scaled", 1, 0
+
+        def loss(self, logits, labels):
+            return self.factor * F.cross_entropy(logits, labels, reduction="none")
+
+    job, Scaled.factor = Scaled.attach(tiny_job(None)), 5
+    assert trainnb.replay(job, 1).loss() == 0 and Scaled.factor == 5
+
+
 @pytest.mark.parametrize("step", [0, 11, "3", 2.5])
 def test_a_step_that_the_run_does_not_have_is_refused(run, step):
     with pytest.raises(trainnb.TrainnbError, match="step="):

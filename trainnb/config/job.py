@@ -181,7 +181,8 @@ class Job(Section):
         if monitor in self.scores and not re.fullmatch(r"[\w.@+ -]{1,80}", monitor):
             raise ValueError(f"the score {monitor!r} cannot be part of a checkpoint's name. Use letters, digits and _")
         if monitor is not None and monitor not in self.scores:
-            raise ValueError(f"checkpoints.monitor={monitor!r} is not a score. {suggest(monitor, self.scores)}")
+            own = "For a score of your own, declare it in your hooks' scores, and attach them first"
+            raise ValueError(f"checkpoints.monitor={monitor!r} is not a score. {suggest(monitor, self.scores)} {own}")
         if monitor is None and self.checkpoints.patience is not None:
             raise ValueError("checkpoints.patience needs a score to watch: set checkpoints.monitor")
         return self

@@ -6,6 +6,7 @@
 __all__ = ['EVENTS', 'METHODS', 'UserCode', 'defines', 'require_name', 'declared_scores', 'Hooks']
 
 # %% ../../nbs/hooks/base.ipynb #2ec2cd68
+import inspect
 import logging
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -62,6 +63,17 @@ EVENTS = ("on_update", "on_evaluation", "on_end")
 METHODS = ("edit_model", "loss", "optimizer", "score", *EVENTS)
 
 
+def _require_only_job(cls: type) -> None:
+    """In `__init__(self, patience=3)`, the patience would be the job."""
+    takes = inspect.signature(cls).parameters.values()
+    needed = [one for one in takes if one.default is one.empty and one.kind is not one.VAR_KEYWORD]
+    if len(needed) != 1 and not any(one.name == "job" and not needed for one in takes):
+        raise TrainnbError(
+            f"{cls.__name__}.__init__ is called with the job and nothing else: write __init__(self, job). "
+            "Make its settings attributes of the class."
+        )
+
+
 class Hooks(UserCode, Listener):
     """Subclass this, define any of its methods, and train `YourHooks.attach(job)`. Checkpoints keep its attributes."""
 
@@ -81,6 +93,7 @@ class Hooks(UserCode, Listener):
     def attach(cls, job: Job) -> Job:
         """`job`, with these hooks as they are defined now, in place of any others."""
         require_name(cls)
+        _require_only_job(cls)
         for name in (name for name in dir(cls) if name.startswith("on_") and name not in EVENTS):
             if callable(getattr(cls, name)):
                 raise TrainnbError(f"{cls.__name__}.{name} would never be called. {suggest(name, EVENTS)}")
@@ -94,4 +107,8 @@ class Hooks(UserCode, Listener):
             "methods": [method for method in METHODS if defines(cls, method, Hooks)],
             **{"scores": declared_scores(cls), "optimizer_state": cls.optimizer_state},
         }
+        if not attached["methods"]:
+            logging.getLogger(__name__).warning(
+                "%s has no effect: it defines none of %s.", cls.__name__, ", ".join(METHODS)
+            )
         return change(job, hooks=attached)

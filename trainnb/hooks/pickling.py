@@ -16,7 +16,8 @@ import os
 import pickle
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -124,10 +125,18 @@ def _import_if_there(name: str) -> ModuleType | None:
         return None
 
 
+def _class_apart(make: Callable[..., type], *arguments: Any) -> type:
+    """In the kernel that defined a class, cloudpickle would overwrite it with what it was when it was attached."""
+    *definition, identifier, extra = arguments
+    return make(*definition, identifier and f"{identifier}-loaded", extra)
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("cloudpickle") and name == "subimport":
             return _import_if_there
+        if module.startswith("cloudpickle") and name == "_make_skeleton_class":
+            return partial(_class_apart, super().find_class(module, name))
         package, _, inner = module.partition(".")
         if package == "trainnb" and name in trainnb.__all__:
             return getattr(trainnb, name)

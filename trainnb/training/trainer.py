@@ -218,7 +218,7 @@ def _try_scores(trainer: Trainer) -> None:
     job, task = trainer.job, trainer.phase.task
     comes_anyway = task.evaluate_first and job.final_evaluation
     if task.scorers and "validation" in task.splits and not (trainer.state.step or trainer.done or comes_anyway):
-        with trainer.hooks.rehearsal():
+        with trainer.hooks.attributes.rehearsal():
             _require_monitored(job, trainer.evaluate("validation", 0))
 
 

@@ -26,7 +26,7 @@ from ...rundir.files import RunDir, writing
 from .files import WHOLE_STATE, SafetensorsReader, StateFiles
 from .writer import BackgroundWriter, has_room
 from ..engines.base import Engine
-from ..optim.groups import Treatment
+from ..optim.own import load_whole
 from ..runtime.distributed import DistContext
 from ..state import TrainState
 
@@ -179,13 +179,6 @@ class CheckpointManager:
         self.heartbeat()
 
 # %% ../../../nbs/training/checkpoint/manager.ipynb #6deabe37
-def _restore_whole(optimizer: torch.optim.Optimizer, content: torch.Tensor) -> None:
-    saved = torch.load(io.BytesIO(content.numpy().data), map_location="cpu", weights_only=True)
-    for then, now in zip(saved["param_groups"], optimizer.param_groups, strict=False):
-        then |= {key: now[key] for key in Treatment._fields if key in now}  # A branch may have changed these.
-    optimizer.load_state_dict(saved)
-
-
 def restore(engine: Engine, checkpoint: Checkpoint) -> TrainState:
     """Give an engine that has a checkpoint's weights the rest of its state."""
     state = TrainState(**checkpoint.state["progress"])
@@ -195,7 +188,8 @@ def restore(engine: Engine, checkpoint: Checkpoint) -> TrainState:
             raise TrainnbError(f"{message} Go back to that, or take only its weights, with init_from.")
         stored = SafetensorsReader(files, engine.device.torch)
         if moment == WHOLE_STATE:
-            _restore_whole(engine.optimizer, stored(moment, stored.shapes[moment]))
+            content = io.BytesIO(stored(moment, stored.shapes[moment]).numpy().data)
+            load_whole(engine.optimizer, torch.load(content, map_location="cpu", weights_only=True))
         for name in engine.trainable if moment != WHOLE_STATE else ():
             if (share := engine.share(name)) is None:
                 engine.set_full_tensor(name, stored(name, engine.shapes[name]), moment)
