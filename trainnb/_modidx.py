@@ -2267,6 +2267,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'trainnb.hooks.events': { 'trainnb.hooks.events.EndEvent': ('hooks/events.html#endevent', 'trainnb/hooks/events.py'),
                                       'trainnb.hooks.events.EvaluationEvent': ( 'hooks/events.html#evaluationevent',
                                                                                 'trainnb/hooks/events.py'),
+                                      'trainnb.hooks.events.EvaluationEvent.__getattr__': ( 'hooks/events.html#evaluationevent.__getattr__',
+                                                                                            'trainnb/hooks/events.py'),
                                       'trainnb.hooks.events.Event': ('hooks/events.html#event', 'trainnb/hooks/events.py'),
                                       'trainnb.hooks.events.Event.__getattr__': ( 'hooks/events.html#event.__getattr__',
                                                                                   'trainnb/hooks/events.py'),

@@ -272,6 +272,28 @@ def test_a_model_with_new_tensors_is_not_exported_as_the_stock_one(make):
     assert trainnb.train(job).summary == run.summary
 
 
+def test_a_tied_weight_is_exported(make):
+    class Shared(Mortal):
+        def edit_model(self, model):
+            first, second = model.bert.encoder.layer
+            second.output.dense.weight = first.output.dense.weight
+
+    run = trainnb.train(make(Shared, "one"))
+    assert "bert.encoder.layer.0.output.dense.weight" in trainnb.load_model(run)
+    assert "such as bert.encoder.layer.1.output.dense.weight" in (run.path / "logs" / "events.log").read_text()
+
+
+def test_a_score_without_a_value_does_not_fail_the_hook_that_reads_it(make):
+    class Undefined(Mortal):
+        def score(self, predictions):
+            return {"precision": float("nan")}
+
+        def on_evaluation(self, event):
+            event.log(good=int(event.precision > 0.9))
+
+    assert [one["good"] for one in evaluations(trainnb.train(make(Undefined, "one"))).values()] == [0] * 5
+
+
 def test_whoever_loads_a_model_is_told_of_an_edit_that_it_lacks(make, capsys):
     class Rewired(Mortal):
         def edit_model(self, model):

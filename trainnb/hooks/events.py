@@ -6,7 +6,8 @@
 __all__ = ['plain_number', 'Event', 'EvaluationEvent', 'EndEvent', 'Listener']
 
 # %% ../../nbs/hooks/events.ipynb #3bd6d7ea
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -67,6 +68,12 @@ class _Predicted:
 @dataclass
 class EvaluationEvent(_Predicted, Event):
     """An evaluation of the validation split. Its values are the scores."""
+
+    undefined: Collection[str] = ()
+    """Scores that have no value this time, such as a precision with nothing predicted. They read as NaN."""
+
+    def __getattr__(self, name: str) -> Any:
+        return math.nan if name in self.undefined else super().__getattr__(name)
 
 
 @dataclass

@@ -115,7 +115,9 @@ class Trainer:
 
     def log_validation(self, validation: Evaluation) -> None:
         lines = partial(prediction_lines, self.phase.task, "validation", validation.records)
-        self.logger.log_evaluation(EvaluationEvent(self.state.step, scalars(validation.scores or {}), lines=lines))
+        scores = validation.scores or {}
+        undefined = [name for name, value in scores.items() if value is None]
+        self.logger.log_evaluation(EvaluationEvent(self.state.step, scalars(scores), undefined=undefined, lines=lines))
         self.hooks.agree(self.state, "on_evaluation")
 
 # %% ../../nbs/training/trainer.ipynb #4c2609ba

@@ -26,7 +26,9 @@ _HOLDERS = nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
 
 
 def _shapes(model: nn.Module) -> dict[str, torch.Size]:
-    return {name: tensor.shape for name, tensor in model.state_dict().items()}
+    """A tied weight counts once, as in the files. So tying or untying one changes this."""
+    aliases = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+    return {name: tensor.shape for name, tensor in model.state_dict().items() if name not in aliases}
 
 
 def _wiring(model: nn.Module) -> dict[str, tuple[Any, ...]]:
@@ -127,8 +129,8 @@ class _Edited:
         if self._edit.reshaped:
             config.rename(folder / "base_config.json")
             return (
-                f"edit_model has added, removed or resized tensors, such as {self._edit.reshaped[0]}. So model/ has no "
-                "config.json, and load_model gives weights for load_state_dict."
+                f"edit_model has added, removed, tied or resized tensors, such as {self._edit.reshaped[0]}. So "
+                "model/ has no config.json, and load_model gives weights for load_state_dict."
             )
         if self._edit.rewired:
             changed = self._edit.rewired[0] or "the model itself"
