@@ -32,9 +32,9 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "stsb": Case("classify", {"problem": "regression"}, 3, 3e-4),
-    "goemotions": Case("classify", {"problem": "multi_label", "threshold": THRESHOLD}, 1, 1e-3),
-    "wnut17": Case("tagging", {}, 5, 1e-3),
+    "stsb": Case("classify", {"problem": "regression"}, 2, 3e-4),
+    "goemotions": Case("classify", {"problem": "multi_label", "threshold": THRESHOLD}, 1, 2e-3),
+    "wnut17": Case("tagging", {}, 4, 1e-3),
 }
 
 

@@ -17,6 +17,7 @@ from sklearn.utils.class_weight import compute_class_weight
 import trainnb
 from trainnb.models.bert import PackedClassifier
 from trainnb.models.weights import fill, meta_parameters
+from trainnb.rundir.metrics import scalars
 from trainnb.tasks.classify.task import make_task
 
 ROWS = np.arange(45)
@@ -168,8 +169,22 @@ def test_the_monitored_score_follows_the_problem(job):
     assert trainnb.change(job(None, {"checkpoints.monitor": "loss"}), NUMBER).checkpoints.monitor == "loss"
 
 
+def test_rows_of_like_length_share_a_batch(job):
+    split = make_task(job(None, {"task.length_pool_batches": 2}), None).splits["train"]
+    batches = [split.order(ROWS[start : start + 11], seed=1, epoch=0) for start in range(0, 45, 11)]
+    assert (
+        list(np.concatenate(batches))
+        == list(split.order(ROWS, seed=1, epoch=0))
+        != list(split.order(ROWS, seed=1, epoch=1))
+    )
+    assert sorted(np.concatenate(batches)) == list(ROWS)
+    for pool in (batches[:2], batches[2:4]):
+        short, long = sorted(map(split.lengths, pool), key=sum)
+        assert short.max() <= long.min()
+
+
 RUNS = {
-    "weighted": {"task.class_weights": WEIGHTS, "task.label_smoothing": 0.1},
+    "weighted": {"task.class_weights": WEIGHTS, "task.label_smoothing": 0.1, "task.length_pool_batches": 2},
     "multi": MULTI | {"task.threshold": 0.3},
     "number": NUMBER,
 }
@@ -246,6 +261,6 @@ def test_predicting_for_a_file(trained, data):
 def test_an_export_scores_as_its_run_did(job, trained, tmp_path, name):
     run = trained(name)
     again = trainnb.train(job(tmp_path / "run", RUNS[name], model=run.path / "model", max_steps=0))
-    assert again.summary["eval"] == pytest.approx(run.summary["eval"], abs=1e-5)
+    assert scalars(again.summary["eval"]) == pytest.approx(scalars(run.summary["eval"]), abs=1e-5)
     with pytest.raises(trainnb.TrainnbError, match="was trained with task.problem"):
         trainnb.train(job(tmp_path / "other", model=run.path / "model", max_steps=0))

@@ -68,6 +68,7 @@ class Settings(TaskSettings):
     id_column: str | None = setting(None, "The column with each row's id. Without one, rows are numbered from 0.")
     max_length: int = setting(128, "Truncate an example to this many tokens.", ge=4)
     split_special_tokens: bool = setting(False, "Read a special token that a text spells out, such as `</s>`, as text.")
+    length_pool_batches: int = setting(1, "Group rows by length within pools of this many batches; 1 for not.", ge=1)
     class_weights: ClassWeights = CLASS_WEIGHTS
     label_smoothing: float = LABEL_SMOOTHING
 
@@ -90,6 +91,9 @@ class Settings(TaskSettings):
 
     def offered_scores(self) -> dict[str, Literal["min", "max"]]:
         return _OTHER_SCORES.get(self.problem, self.scores)
+
+    def length_pool(self) -> int:
+        return self.length_pool_batches
 
     def splittable(self, config: Mapping[str, Any]) -> dict[str, dict[str, int]]:
         return bert_splits(config)

@@ -7,6 +7,7 @@ __all__ = ['Classify', 'make_task']
 
 # %% ../../../nbs/tasks/classify/task.ipynb #997402a0
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from ...config.job import Job
 from ...data.fixed_shapes import fixed_length
 from ...data.hub import model_config, model_folder, pretrained_folder
-from ...data.order import Indices
+from ...data.order import Indices, derive_seed, grouped
 from ...data.text_model import load_tokenizer
 from ...models.bert import TENSOR_PLAN, PackedClassifier, TokenLayout, first_tokens, has_fast_path
 from ...models.cpu_ops import use_cpu_kernels
@@ -36,6 +37,14 @@ from .problems import Objective, answer, choose, make_objective
 from .settings import Settings
 
 # %% ../../../nbs/tasks/classify/task.ipynb #64729f47
+@lru_cache(maxsize=1)
+def _pool(encoded: Encoded, number: int, batch: int, pool_batches: int, seed: int) -> Indices:
+    """The rows of one pool of batches, grouped by length. It is sorted once, and not for each of its batches."""
+    span = batch * pool_batches
+    positions = np.arange(number * span, min(len(encoded), (number + 1) * span))
+    return grouped(positions, encoded.all_lengths, batch=batch, pool_batches=pool_batches, seed=seed)
+
+
 @dataclass(frozen=True)
 class _Texts(Split):
     encoded: Encoded
@@ -44,6 +53,7 @@ class _Texts(Split):
     packed: bool
     token_types: bool
     fixed_up_to: int | None
+    job: Job
     labelled: bool = True
 
     def __len__(self) -> int:
@@ -51,6 +61,14 @@ class _Texts(Split):
 
     def lengths(self, rows: Indices) -> Indices:
         return self.encoded.lengths(rows)
+
+    def order(self, positions: Indices, *, seed: int, epoch: int) -> Indices:
+        if (pool := self.job.settings(Settings).length_pool_batches) == 1:
+            return super().order(positions, seed=seed, epoch=epoch)
+        batch, seed = self.job.global_batch_size, derive_seed(seed, "order", epoch)
+        first, last = (int(position) // (batch * pool) for position in (positions.min(), positions.max()))
+        rows = np.concatenate([_pool(self.encoded, number, batch, pool, seed) for number in range(first, last + 1)])
+        return rows[positions - first * batch * pool]
 
     def batch(self, rows: Indices, batch_seed: BatchSeed | None) -> Batch:
         ids, types, lengths = self.encoded.packed(rows)
@@ -94,7 +112,9 @@ class Classify(Task):
         trained = data.splits["train"].labels if "train" in data.splits else np.zeros(0, np.int32)
         self._objective = make_objective(data.classes, job.settings(Settings), trained)
         self.splits = {
-            name: _Texts(split, self._objective, self._config, self._packed, token_types, fixed_up_to, split.labelled)
+            name: _Texts(
+                split, self._objective, self._config, self._packed, token_types, fixed_up_to, job, split.labelled
+            )
             for name, split in data.splits.items()
         }
         source = pretrained_folder(job)

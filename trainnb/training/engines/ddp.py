@@ -73,7 +73,8 @@ class TorchEngine(Engine):
             self.scaler.unscale_(self.optimizer)
         master_params = self.master_params()
         norm = nn.utils.get_total_norm([master.grad for master in master_params if master.grad is not None])
-        if limit := self.job.optimizer.max_grad_norm:
+        # On a CPU it costs nothing to look, and saves a pass that would multiply every gradient by 1.
+        if (limit := self.job.optimizer.max_grad_norm) and not (self.device.kind == "cpu" and norm + 1e-6 < limit):
             nn.utils.clip_grads_with_norm_(master_params, limit, norm)
         if self.scaler:
             self.scaler.step(self.optimizer)

@@ -9,6 +9,7 @@ __all__ = ['tokenize', 'write_tokens', 'Encoded']
 import json
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -98,6 +99,10 @@ class Encoded:
     def lengths(self, rows: Indices) -> Indices:
         """The number of tokens in each of `rows`."""
         return np.asarray(self.offsets[rows + 1] - self.offsets[rows], np.int64)
+
+    @cached_property
+    def all_lengths(self) -> Indices:
+        return np.diff(self.offsets)
 
     def packed(self, rows: Indices) -> tuple[Indices, Indices, Indices]:
         """The token ids and type ids of `rows`, end to end, and their lengths."""
