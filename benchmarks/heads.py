@@ -33,7 +33,7 @@ class Case(NamedTuple):
 
 CASES = {
     "stsb": Case("classify", {"problem": "regression"}, 2, 3e-4),
-    "goemotions": Case("classify", {"problem": "multi_label", "threshold": THRESHOLD}, 1, 2e-3),
+    "goemotions": Case("classify", {"problem": "multi_label", "threshold": THRESHOLD}, 1, 1e-3),
     "wnut17": Case("tagging", {}, 4, 1e-3),
 }
 
