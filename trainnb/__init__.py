@@ -22,6 +22,7 @@ _HOMES = {
     "submit": "api.submission",
     "batch_script": "api.submission",
     "sweep": "api.sweeps",
+    "search": "api.search.driver",
     "Run": "api.run",
     "load_model": "api.loading",
     "predict": "api.predicting",

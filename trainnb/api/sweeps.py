@@ -16,9 +16,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .comparison import RunTable, compare
+from .comparison import RunTable, best_run, compare
 from .run import Run
 from .submission import Earlier, Source, earlier_runs, make_request, needs_dispatch, recipe_and_job
+from .trials import cancel_marker, read_record
 from ..cluster.submit.dispatch import dispatch
 from ..common.errors import TrainnbError
 from ..config.changes import change
@@ -74,6 +75,17 @@ class Sweep:
         """Each run's state, validation scores and settings, as `trainnb.runs` has them."""
         return compare_runs(self).table()
 
+    @property
+    def best(self) -> Run | None:
+        """The finished run with the best `checkpoints.monitor`. None while there is none with that score."""
+        found = best_run(self.path / name for name in self._points)
+        return found[0] if found else None
+
+    @property
+    def importances(self) -> dict[str, float]:
+        """How much each field of a search's space mattered, as shares of 1. Empty for a grid, or too few trials."""
+        return record.importances if (record := read_record(self.path)) else {}
+
     def wait(self, timeout: float | None = None) -> "pd.DataFrame":
         """Wait until every run has ended, one way or another, and give the table."""
         start = time.monotonic()
@@ -82,17 +94,22 @@ class Sweep:
         return self.table
 
     def cancel(self) -> None:
-        """Cancel every run, the last first, so that none starts in the place of another."""
+        """Cancel every run, the last first, so that none starts in the place of another. It also ends a search."""
+        if read_record(self.path):
+            cancel_marker(self.path).touch()
         for run in reversed(self.runs):
             run.cancel()
 
     def __repr__(self) -> str:
-        return f"{self.path}\n{self.table.to_string()}"
+        return f"{self.path}\n{compare_runs(self)}"
 
 
 def compare_runs(sweep: Sweep) -> RunTable:
     """A row for each run, also for one that can no longer be read."""
-    return compare({name: sweep.path / name for name in sweep._points})
+    record = read_record(sweep.path)
+    refused = [name for name, trial in record.trials.items() if trial.state == "refused"] if record else []
+    names = sorted([*sweep._points, *refused]) if refused else sweep._points
+    return compare({name: sweep.path / name for name in names})
 
 # %% ../../nbs/api/sweeps.ipynb #3d3f6853
 def sweep(

@@ -10,7 +10,7 @@ import sys
 
 import typer
 
-from . import analysis, cluster, doctor, importing, jobs, predicting, runs
+from . import analysis, cluster, doctor, importing, jobs, predicting, runs, searching
 from .common import emit, join_parameters
 from ..common.errors import TrainnbError
 
@@ -25,6 +25,7 @@ for _command in (
     jobs.prepare,
     cluster.submit,
     cluster.sweep,
+    searching.search,
     cluster.site,
     runs.status,
     runs.logs,

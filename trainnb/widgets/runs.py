@@ -122,7 +122,8 @@ class Runs(View):
             for row in self._comparison.rows
         )
         table = f'<table style="margin-left:0"><tr>{head}</tr>{"".join(f"<tr>{row}</tr>" for row in rows)}</table>'
-        return plain(f'<div style="overflow:auto;max-height:420px">{table}</div>') + findings_html(
+        found = "".join(f"<div>{escape(line)}</div>" for line in self._comparison.conclusions)
+        return plain(f'<div style="overflow:auto;max-height:420px">{table}</div>{found}') + findings_html(
             self._comparison.problems
         )
 
@@ -158,7 +159,7 @@ class Runs(View):
         return self._table_html() + self._charts_html()
 
     def __repr__(self) -> str:
-        return str(self.table.to_string()) if self._paths else f"There are no runs in {self.folder}."
+        return str(self._comparison) if self._paths else f"There are no runs in {self.folder}."
 
 
 def runs(folder: str | os.PathLike[str] = "runs") -> Runs:
