@@ -1,6 +1,7 @@
 """Class weights, smoothing, several labels and regression, beside torch, transformers, scikit-learn and SciPy."""
 
 import json
+import shutil
 from functools import partial
 
 import numpy as np
@@ -252,8 +253,17 @@ def test_predicting_for_a_file(trained, data):
     assert list(ranked.score_2) == pytest.approx([scores[1] for scores in low.score])
     table, known = trainnb.predict(trained("number").path, data / "dev.json"), trained("number").predictions
     assert list(table) == list(known) and table.to_numpy() == pytest.approx(known.to_numpy(), abs=1e-4)
-    with pytest.raises(trainnb.TrainnbError, match="takes no top_k"):
+    with pytest.raises(trainnb.TrainnbError, match="^A regression.*takes no top_k"):
         trainnb.predict(trained("number").path, data / "dev.json", top_k=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["multi", "number"])
+def test_a_model_predicts_alike_away_from_its_run(trained, data, tmp_path, name):
+    copy = shutil.copytree(trained(name).path / "model", tmp_path / "copy")
+    away = trainnb.predict(copy, data / "dev.json", overrides={"task.label_column": RUNS[name]["task.label_column"]})
+    at_home = trainnb.predict(trained(name), data / "dev.json")
+    assert away.reference.equals(at_home.reference) and away.label.equals(at_home.label)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import warnings
 from importlib.resources import files
 
 import pandas as pd
@@ -147,6 +148,31 @@ def test_another_tool_s_classifier_is_known_by_its_configuration(run, tiny_bert,
     assert trainnb.predict(folder, ["球队"]).equals(trainnb.predict(run, ["球队"]))
     with pytest.raises(trainnb.TrainnbError, match="is a BertModel.*Fine-tune it"):
         trainnb.load_model(tiny_bert)
+
+
+def test_predictions_can_be_assigned_to_a_filtered_frame(run, headlines):
+    frame = pd.DataFrame(read_lines(headlines / "dev.json")).iloc[::-2].copy()
+    for data in (frame, frame.sentence):
+        frame["p"] = trainnb.predict(run, data).score
+        assert frame.p.tolist() == pytest.approx(trainnb.predict(run, list(frame.sentence)).score.tolist(), abs=1e-5)
+
+
+def test_a_choice_between_columns_is_told(run, tmp_path, capsys):
+    (tmp_path / "new.csv").write_text("title,content\n球队,比赛\n")
+    trainnb.predict(run, tmp_path / "new.csv")
+    assert "read from the column 'content', not 'title'" in capsys.readouterr().err
+
+
+def test_pairs_and_single_texts_are_not_mistaken_for_each_other(run, headlines, tiny_job, tmp_path):
+    frame = pd.DataFrame(read_lines(headlines / "dev.json")).assign(sentence2="比赛")
+    paired = trainnb.train(trainnb.change(tiny_job(tmp_path / "run", max_steps=1), data=frame))
+    with pytest.warns(UserWarning, match="trained on pairs"):
+        trainnb.predict(paired, frame.rename(columns={"sentence2": "answer"}))
+    with pytest.warns(UserWarning, match="trained on single texts"):
+        trainnb.load_model(run)(("球队", "比赛"))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        trainnb.predict(paired, frame)
+        trainnb.predict(run, frame, overrides={"task.pair_column": ""})
 
 
 def test_a_task_without_the_functions_says_so(run, monkeypatch):

@@ -39,6 +39,8 @@ def _bare(kind: str, **fields: Any) -> Job:
 def _job(kind: str, folder: Path, inference: ModuleType, overrides: Mapping[str, Any]) -> Job:
     run = run_of(folder)
     own = run.read_job() if run.config.is_file() else _bare(kind)
+    if not run.config.is_file() and hasattr(inference, "model_settings"):
+        own = change(own, inference.model_settings(folder))
     if own.task.kind != kind:
         message = f"A hook has changed the model of {run.path}, so the task {own.task.kind!r} cannot run it."
         raise TrainnbError(f"{message} Build it yourself, with the weights that trainnb.load_model gives.")
@@ -100,8 +102,8 @@ def _count(inference: ModuleType, job: Job, split: str | None) -> int:
         total = sum(1 for rows in _read(inference, job, reading, split).values() for _ in rows)
     finally:  # A wrong guess at the encoding may be why a column is not found.
         for finding in reading.findings:
-            if finding.level == "warning" and "splits.train" not in finding.message:
-                tell(f"Warning: {finding.message}")
+            if "splits.train" not in finding.message:
+                tell(f"{finding.level.capitalize()}: {finding.message}")
     if not total:
         raise TrainnbError(f"{job.data} is empty: it has no rows.", field="data")
     return total
@@ -170,4 +172,8 @@ def predict(
     chunks = list(predictions(model, data, split=split, batch_size=batch_size, top_k=top_k, overrides=overrides))
     if path:
         write_table(path, chunks)
-    return pd.DataFrame([row for rows in chunks for row in rows], columns=None if chunks else ["id"])
+    table = pd.DataFrame([row for rows in chunks for row in rows], columns=None if chunks else ["id"])
+    if isinstance(data, pd.DataFrame | pd.Series) and len(data) == len(table):
+        # pandas assigns a column by index. Its names go, since one may be `id`.
+        table.index = data.index.set_names([None] * data.index.nlevels)
+    return table

@@ -241,6 +241,8 @@ class Prepared:
 
     splits: dict[str, Encoded]
     classes: Classes
+    pairs: bool | None
+    """Whether every training row is a pair, or none is; None if some are, or nothing is trained."""
 
 
 def _tokenized(job: Job) -> Prepared:
@@ -268,7 +270,9 @@ def _tokenized(job: Job) -> Prepared:
         check_tokens(encoded, config)
         return encoded
 
-    return Prepared({name: encode(name, split) for name, split in splits.items()}, classes)
+    train = splits.get("train")
+    pairs = None if train is None else {0: False, train.total: True}.get(train.have("pair"))
+    return Prepared({name: encode(name, split) for name, split in splits.items()}, classes, pairs)
 
 
 def prepare(job: Job) -> Prepared:

@@ -101,6 +101,8 @@ class Classify(Task):
         self._job, self._classes, self._encoded = job, data.classes, data.splits
         self._config = classifier_config({**(model_config(job) or {}), **data.classes.config()}, dropout=job.dropout)
         self._config.use_cache = False
+        if "train" in data.splits:
+            self._config.trainnb_pairs = data.pairs
         if data.classes.problem == "multi_label":
             self._config.trainnb_threshold = job.settings(Settings).threshold
         self._tokenizer = load_tokenizer(folder, split_special_tokens=job.settings(Settings).split_special_tokens)
