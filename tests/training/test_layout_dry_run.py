@@ -84,6 +84,12 @@ def test_a_dry_run_finds_what_real_workers_hold_and_send(name, real):
     assert found["peak_bytes"] == pytest.approx(max(worker[name]["peak_bytes"] for worker in real), rel=slack)
 
 
+def test_lora_adapts_a_base_that_comes_from_a_run():
+    sizes, config = dict(workers=2, rows=2, length=TOKENS, count=1, accelerator=False), trainnb.check(llama()).config
+    adapted, whole = (dry_run(job, config, **sizes) for job in (llama({"lora.rank": 4}), llama()))
+    assert 0 < adapted["sent_bytes"] < whole["sent_bytes"] / 10
+
+
 def test_the_tally_agrees_with_the_allocator():
     def update():
         model = torch.nn.Sequential(torch.nn.Linear(64, 512), torch.nn.GELU(), torch.nn.Linear(512, 64))

@@ -31,6 +31,10 @@ class FakeWeights(WeightSource):
         super().__init__(task, job, self)
         self._mode = mode
 
+    def in_base(self, name: str, shape: Shape) -> bool:
+        """LoRA always has a base, though it may be a run's, of which a dry run is not told."""
+        return name not in self.task.new_weights if self.job.lora.rank else super().in_base(name, shape)
+
     def __call__(self, name: str, shape: Shape) -> Tensor:
         with self._mode:
             return torch.empty(shape)
