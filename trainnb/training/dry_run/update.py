@@ -36,7 +36,9 @@ def _engine(task: Any, job: Job, mode: FakeTensorMode) -> Engine:
     if job.parallel.used:
         with patch.object(dist, "new_group", return_value=dist.group.WORLD):  # A pipeline asks for a real gloo group.
             return MeshEngine(task, job, device, weights, DistContext(dist.get_rank(), workers, parallel=job.parallel))
-    engine = FakeReplica(task, job, device, weights)
+    # Whether to clip depends on the norm's value. Clipping is done in place, and sends nothing.
+    unclipped = job.optimizer.model_copy(update={"max_grad_norm": None})
+    engine = FakeReplica(task, job.model_copy(update={"optimizer": unclipped}), device, weights)
     with mode:
         engine.module = wrapped = _distribute(engine.module, job.model_copy(update={"reduce_precision": None}))
     wrapped.register_comm_hook(DTYPES[job.reduce_precision or "fp32"], sum_bucket)
