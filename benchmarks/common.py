@@ -8,6 +8,7 @@ import re
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
@@ -75,6 +76,24 @@ def with_trainnb(job: Any, warmup: int = 0) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         timed = updates(trainnb.train(trainnb.change(job, run_dir=f"{folder}/run")).path, warmup=warmup)
     return {"rate": rate(timed), "samples": rate(timed), "tokens": rate(timed, "tokens")}
+
+
+def training_seconds(trainer: Any) -> float:
+    """Train with transformers' Trainer, without its progress bar, and give the time of its epochs."""
+    import transformers as hf
+
+    stamps = []
+
+    class Clock(hf.TrainerCallback):
+        def on_epoch_begin(self, *_: object, **__: object) -> None:
+            stamps.append(time.perf_counter())
+
+        on_epoch_end = on_epoch_begin
+
+    trainer.add_callback(Clock())
+    trainer.remove_callback(hf.ProgressCallback)
+    trainer.train()
+    return stamps[-1] - stamps[0]
 
 
 def in_turn(sides: Mapping[str, Callable[[], Any]], rounds: int = 3) -> dict[str, list[Measured]]:

@@ -15,11 +15,10 @@ import math
 import re
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import Measured, isolated, machine, rate, spread, table, updates
+from common import Measured, isolated, machine, rate, spread, table, training_seconds, updates
 
 BATCH, MAX_LENGTH, WARMUP, THRESHOLD = 32, 128, 0.1, 0.3
 
@@ -110,14 +109,6 @@ def stock_trainer(args: argparse.Namespace, case: str, seed: int) -> dict[str, f
         )
         collate = hf.DataCollatorWithPadding(tokenizer)
     examples, held = ([encode(case, tokenizer, row, names) for row in rows] for rows in (train[: args.rows], dev))
-    stamps = []
-
-    class Clock(hf.TrainerCallback):
-        def on_epoch_begin(self, *_: object, **__: object) -> None:
-            stamps.append(time.perf_counter())
-
-        on_epoch_end = on_epoch_begin
-
     with tempfile.TemporaryDirectory() as folder:
         settings = hf.TrainingArguments(
             folder,
@@ -133,14 +124,13 @@ def stock_trainer(args: argparse.Namespace, case: str, seed: int) -> dict[str, f
             save_strategy="no",
             report_to="none",
         )
-        trainer = hf.Trainer(model, settings, collate, examples, callbacks=[Clock()])
-        trainer.remove_callback(hf.ProgressCallback)
-        trainer.train()
+        trainer = hf.Trainer(model, settings, collate, examples)
+        seconds = training_seconds(trainer)
         trainer.args.train_sampling_strategy = "sequential"  # Or it would group the dev rows too, out of their order.
         outputs = zip(dev, trainer.predict(held).predictions, strict=True)
     predicted = [decode(case, tokenizer, row, logits, names) for row, logits in outputs]
     scores = library_scores(case, [label for _, label in dev], predicted)
-    return {"rate": len(examples) * CASES[case].epochs / (stamps[-1] - stamps[0]), **scores}
+    return {"rate": len(examples) * CASES[case].epochs / seconds, **scores}
 
 
 def with_trainnb(args: argparse.Namespace, case: str, seed: int) -> dict[str, float]:

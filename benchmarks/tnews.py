@@ -10,13 +10,12 @@ import argparse
 import json
 import shutil
 import tempfile
-import time
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from common import in_turn, isolated, machine, memory_mb, side_by_side, table, with_trainnb
+from common import in_turn, isolated, machine, memory_mb, side_by_side, table, training_seconds, with_trainnb
 from matmuls import share_of_matmuls
 
 if TYPE_CHECKING:
@@ -37,14 +36,6 @@ def stock_trainer(args: argparse.Namespace, peer: str) -> float:
         {**tokenizer(row["sentence"], truncation=True, max_length=MAX_LENGTH), "label": labels.index(row["label"])}
         for row in rows
     ]
-    stamps = []
-
-    class Clock(hf.TrainerCallback):
-        def on_epoch_begin(self, *_: object, **__: object) -> None:
-            stamps.append(time.perf_counter())
-
-        on_epoch_end = on_epoch_begin
-
     with tempfile.TemporaryDirectory() as folder:
         settings = hf.TrainingArguments(
             folder,
@@ -59,10 +50,9 @@ def stock_trainer(args: argparse.Namespace, peer: str) -> float:
         )
         model = hf.AutoModelForSequenceClassification.from_pretrained(args.model, num_labels=len(labels))
         collate = hf.DataCollatorWithPadding(tokenizer, *(("max_length", MAX_LENGTH) if peer == "padded" else ()))
-        trainer = hf.Trainer(model, settings, collate, examples, callbacks=[Clock()])
-        trainer.remove_callback(hf.ProgressCallback)
-        trainer.train()
-    return len(examples) / (stamps[1] - stamps[0])
+        trainer = hf.Trainer(model, settings, collate, examples)
+        seconds = training_seconds(trainer)
+    return len(examples) / seconds
 
 
 def make_job(args: argparse.Namespace, **more: Any) -> "Job":
