@@ -55,6 +55,7 @@ NOT_RUN = {
     r"pip install ": ("downloads; test_install.py installs the wheel", extras_exist),
     r"python benchmarks/": ("a benchmark", script_has_the_options),
     r"trainnb doctor\b": ("its verdict is about the machine; test_doctor.py runs it", arguments_parse),
+    r"trainnb (submit .* hpc\.yaml|fetch )": ("needs a remote cluster; test_remote.py has one", arguments_parse),
     r".*\bwandb sync ": ("uploads to Weights & Biases", None),
 }
 
@@ -63,7 +64,7 @@ NOT_CODE = {
     r"cli  widgets": ("a diagram, whose arrows import-linter enforces", None),
     r"\w+ slots=": ("a hostfile", lambda text: parse_hosts(text, "hostfile", 8)),
     r"\[project\.entry-points": ("a piece of the pyproject.toml of the toy task", is_in_the_toy_package),
-    r"container:": ("a site profile", lambda text: make_profile(yaml.safe_load(text))),
+    r"container:|login:": ("a site profile", lambda text: make_profile(yaml.safe_load(text))),
     r"path,(start,end,)?text": ("a manifest", None),
     r'"save_total_limit": ': ("two entries of a table in the source", lambda text: compile(f"{{{text}}}", "", "eval")),
 }

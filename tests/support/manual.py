@@ -27,7 +27,7 @@ from pretrain_fixtures import write_shards
 from whisper_fixtures import make_checkpoint, make_corpus, tones
 
 import trainnb
-from trainnb.api import submission, sweeps, training
+from trainnb.api import submission, training
 from trainnb.cli.main import main
 
 PACKAGE = REPOSITORY / "trainnb"
@@ -129,8 +129,7 @@ class Reader:
         self.namespace |= {"samples": np.zeros(8000, np.float32), "input_ids": ids}
         self.namespace |= {"token_type_ids": torch.zeros_like(ids), "attention_mask": torch.ones_like(ids)}
         patch.setattr(training, "train", self.train)
-        for module in (submission, sweeps):
-            patch.setattr(module, "dispatch", self.dispatch)
+        patch.setattr(submission, "dispatch", self.dispatch)
 
     def train(self, job):
         assert (job.nodes or 1) * (job.processes or 1) <= 2, "A full-size job cannot be trained here"

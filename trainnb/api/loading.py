@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from .progress import tell
+from ..cluster.remote.fetch import require_fetched
 from ..common.errors import TrainnbError
 from ..common.memory import limit_shape_caches
 from ..config.files import require_readable
@@ -43,6 +44,7 @@ def _task_of(config: dict[str, Any], name: str) -> str:
 def find_model(path: str | os.PathLike[str]) -> tuple[str, Path]:
     """The kind of task and the folder of a run, a model's folder or a hub name."""
     run, name = RunDir(path), os.path.expanduser(path)
+    require_fetched(run)
     folder = run.model if run.model.is_dir() and not (run.path / "config.json").is_file() else run.path
     if about := read_json(folder / MODEL_NOTE):
         require_readable(about.get("format_version"), folder)

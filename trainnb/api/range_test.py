@@ -11,7 +11,7 @@ import uuid
 from typing import TYPE_CHECKING
 
 from .run import Run
-from .training import run_attempts
+from .training import require_local, run_attempts
 from ..checks.report import check_job
 from ..cluster.site.files import site_of
 from ..common.errors import RunFailed, RunStopped, TrainnbError
@@ -42,6 +42,7 @@ def find_learning_rate(job: Job, *, steps: int = 100, lowest: float = 1e-7, high
 
     occasion, beside = uuid.uuid4().hex, run_dir_of(require_job(job), {}).path.parent
     check = check_job(change(range_test_job(job, steps, lowest, highest), run_dir=beside / f".range-{occasion[:8]}"))
+    require_local(job)
     check.require()
     if site_of(job).node_rank is not None and check.plan.nodes > 1:
         raise TrainnbError("A range test cannot span nodes that each run the notebook. Set nodes=1.", field="nodes")

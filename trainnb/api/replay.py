@@ -44,6 +44,10 @@ def replay(job_or_run: Job | str | os.PathLike[str], step: int) -> "Replay":
     """Update number `step` of a run, or of a job that need not have been trained. This runs the job's own code."""
     if isinstance(step, bool) or not hasattr(step, "__index__"):
         raise TrainnbError(f"step={step!r}: it should be the number of an update, such as 1.")
+    if not isinstance(job_or_run, Job) and RunDir(job_or_run).link.exists():
+        raise TrainnbError(
+            f"{os.fspath(job_or_run)} mirrors a run whose checkpoints are on a cluster. Replay it there."
+        )
     job = job_or_run if isinstance(job_or_run, Job) else change(Run(job_or_run).job, run_dir=Run(job_or_run).path)
     check = check_job(job)
     errors = [one for one in check.errors if one.field in ("run_dir", "data", "model", "task.code", "hooks.code")]

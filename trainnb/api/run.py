@@ -13,6 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .progress import tell
+from ..cluster.remote.connection import printable
+from ..cluster.remote.fetch import fetch
+from ..cluster.remote.mirror import mirror_status
 from ..cluster.site.snapshot import Snapshot
 from ..cluster.submit import status as submitted
 from ..common.errors import TrainnbError, suggest
@@ -47,6 +50,10 @@ class Run:
     def __fspath__(self) -> str:
         return str(self.path)
 
+    def _catch_up(self) -> None:
+        if self._files.link.exists():
+            mirror_status(self._files)
+
     @property
     def path(self) -> Path:
         return self._files.path
@@ -69,6 +76,7 @@ class Run:
     @property
     def summary(self) -> dict[str, Any] | None:
         """`summary.json`; None until the run has finished."""
+        self._catch_up()
         return read_json(self._files.summary) or None if self._files.read_status()["state"] == "finished" else None
 
     @property
@@ -76,6 +84,7 @@ class Run:
         """One row a logged step. The scores of its evaluation, if it had one, are in the columns `eval.<name>`."""
         import pandas as pd
 
+        self._catch_up()
         rows: dict[int, dict[str, Any]] = {}
         for record in LogTail(self._files.metrics).records():
             scores = {f"eval.{name}": value for name, value in record.pop("eval", {}).items()}
@@ -97,6 +106,7 @@ class Run:
 
     def logs(self, rank: int = 0, lines: int = 100) -> str:
         """The end of one worker's log; of the batch log, while a submitted run has no workers yet."""
+        self._catch_up()
         if rank and not self._files.rank_log(rank).exists():
             raise TrainnbError(f"{self.path} has no log of rank {rank}.")
         log = self._files.rank_log(rank)
@@ -107,6 +117,7 @@ class Run:
         from trainnb.analysis.figures.curves import plot_run
         from trainnb.rundir.history import History
 
+        self._catch_up()
         return plot_run(History(self._files.metrics).update())
 
     def plot_confusion(self, split: str = "validation") -> "Figure":
@@ -164,6 +175,14 @@ class Run:
 
         return watch(self)
 
+    def fetch(self) -> Path:
+        """Bring `model/` from a remote cluster, verified, and give its path. A local run has it already."""
+        if self._files.link.exists():
+            fetch(self._files)
+        elif not self._files.model.is_dir():
+            raise TrainnbError(f"{self.path} has no model yet. A run writes its model/ when it finishes.")
+        return self._files.model
+
     def cancel(self) -> None:
         """Have the run save and stop, or take it out of the queue. `wait` waits until it has."""
         submitted.cancel(self._files)
@@ -180,6 +199,10 @@ class Run:
         facts = [("run", str(self.path)), ("state", f"{state}, update {status['step']:,}{total}")]
         if status.get("job_id"):
             facts.append(("slurm job", status["job_id"]))
+        if link := read_json(self._files.link):
+            facts.append(("remote", f"{link['login']}:{printable(link['path'])}"))
+        if status.get("warning"):
+            facts.append(("warning", status["warning"]))
         if status["error"]:
             facts.append(("error", status["error"]))
         scored = {"before": summary.get("eval_before"), "validation": summary.get("eval"), **summary.get("splits", {})}

@@ -17,10 +17,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .comparison import RunTable, best_run, compare
+from .remote import host_suffix
 from .run import Run
-from .submission import Earlier, Source, earlier_runs, make_request, needs_dispatch, recipe_and_job
+from .submission import Earlier, Source, recipe_and_job, submit_jobs
 from .trials import cancel_marker, read_record
-from ..cluster.submit.dispatch import dispatch
+from ..cluster.site.files import site_of
 from ..common.errors import TrainnbError
 from ..config.changes import change
 from ..config.identity import identity_hash
@@ -121,13 +122,10 @@ def sweep(
     """
     if max_parallel is not None and max_parallel < 1:
         raise TrainnbError(f"max_parallel={max_parallel}: it should be at least 1.")
-    (notebook, base), points, earlier = recipe_and_job(recipe, parameters), points_of(grid), earlier_runs(after)
+    (notebook, base), points = recipe_and_job(recipe, parameters), points_of(grid)
     default = f"runs/sweep-{Path(base.preset or base.task.kind).name}-{identity_hash(base, {'path': base.data or ''})}"
-    folder = RunDir(base.run_dir or default).path
+    folder = RunDir(base.run_dir or default + host_suffix(site_of(base))).path
     jobs = [change(base, point, run_dir=folder / name) for name, point in points.items()]
-    requests = [make_request(notebook, job, earlier) for job in jobs]
-    dispatch(
-        [request for request, finished in requests if needs_dispatch(request, finished)], max_parallel=max_parallel
-    )
+    submit_jobs(notebook, jobs, after, max_parallel=max_parallel)
     write_json(folder / "sweep.json", {**read_json(folder / "sweep.json"), **points})
     return Sweep(folder)

@@ -28,10 +28,12 @@ from .parallel import check_parallel
 from .planner import Option, fitting_layouts
 from .resources.disk import Storage, check_disk, storage_of
 from .resources.fit import Forecast, check_memory, forecast, resolve_auto, with_batches
-from .site import check_site
+from .site import check_elsewhere, check_site
 from .tuning import check_lora, check_patterns
 from ..cluster.launch.layout import expects_accelerator, resolve_layout
+from ..cluster.remote.paths import on_cluster
 from ..cluster.site.files import site_of
+from ..cluster.site.schema import Profile
 from ..common.errors import Finding, TrainnbError
 from ..common.html import facts_html, findings_html
 from ..config.changes import change, phases
@@ -179,17 +181,22 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
 
     `auto_limit` caps a micro-batch that is `auto`.
     """
-    found, planning = _Findings(), not read_data or not (job.data or job.sample or job.task.own_data())
+    found, site = _Findings(), Profile()
+    with found.catching("cluster"):
+        site = site_of(job)
+    if elsewhere := on_cluster(job, site):
+        found.add([check_elsewhere(*elsewhere[0], site)])
+        read_data = False
+    planning = not read_data or not (job.data or job.sample or job.task.own_data())
     layout, config, deepspeed = Layout(job.nodes or 1, job.processes or 1), job.architecture, None
     data: list[DataSummary] = []
     # What a worker would settle for itself on this device, so that a task that cannot do it says so now.
     sized = job.model_copy(update={"fixed_shapes": True}) if job.device == "hpu" and job.fixed_shapes is None else job
     with found.catching("cluster"):
-        layout = resolve_layout(job)
+        layout = Layout(layout.nodes, job.processes or site.accelerators or 1) if site.login else resolve_layout(job)
         found.add(check_compile(job, accelerator=expects_accelerator(job)), lenient=planning)
         found.add(check_machine(job, accelerator=expects_accelerator(job)), lenient=planning)
-        site = site_of(job)
-        found.add([*check_site(job, site, layout), check_loaders(job, layout, site)])
+        found.add([*([] if site.login else check_site(job, site, layout)), check_loaders(job, layout, site)])
     with found.catching("splits.stratify"):
         check_stratify(job)
     if read_data:
@@ -222,9 +229,9 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
     with found.catching("deepspeed"):
         deepspeed = deepspeed_config(job, plan, model_width(config))
     check = Check(job, plan, (), deepspeed, tuple(data), memory, storage, config if read_data else None)
-    if storage:
+    if storage and not site.login:
         found.add([check_disk(job, storage, check.run_dir if data else None)])
-    if data:
+    if data and not site.login:
         with found.catching("run_dir"):
             _check_history(check)
     with found.catching("hooks.code"):

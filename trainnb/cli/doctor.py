@@ -9,16 +9,18 @@ __all__ = ['format_finding', 'doctor']
 import signal
 import sys
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 from .common import Json, Parameters, emit, parse_parameters
+from ..cluster.site.files import site_of
 from ..common.errors import Finding, TrainnbError
 from ..config.job import Job
 from ..doctor.installation import check_installation
+from ..doctor.remote import check_remote
 from ..doctor.smoke_test import smoke_test, trial_job
 from ..doctor.workers import selftest_here
 
@@ -33,6 +35,10 @@ _FOR_A_SITE = ("nodes", "processes", "zero_stage", "precision", "run_dir", "over
 
 
 def _findings(job: Job, queue_minutes: float) -> Generator[Finding, None, None]:
+    with suppress(TrainnbError):  # The smoke test says what is wrong with a profile.
+        if (site := site_of(job)).login:
+            yield from check_remote(job, site, queue_minutes)
+            return
     yield from check_installation(job)
     yield from smoke_test(job, queue_minutes=queue_minutes) if job.cluster else selftest_here(job)
 

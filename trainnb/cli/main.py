@@ -30,6 +30,7 @@ for _command in (
     runs.status,
     runs.logs,
     runs.cancel,
+    runs.fetch,
     predicting.predict,
     analysis.throughput,
 ):

@@ -20,7 +20,7 @@ from ..common.frames import is_table_object, store_tables
 from ..common.patterns import name_patterns
 from ..common.validation import explain
 from ..common.yaml_files import parse_yaml
-from .fields import Location, Section, marks, walk
+from .fields import REMOTE, Location, Section, marks, walk
 from .job import Job
 from .sections import task_settings
 
@@ -28,7 +28,7 @@ from .sections import task_settings
 def _absolute(value: Any, location: Location | None) -> Any:
     if isinstance(value, os.PathLike):
         value, location = os.fspath(value), location and "path"
-    if location is None or not isinstance(value, str) or not value:
+    if location is None or not isinstance(value, str) or not value or value.startswith(REMOTE):
         return value
     path = os.path.expanduser(value)
     return os.path.abspath(path) if location == "path" or path.startswith(".") or os.path.exists(path) else path

@@ -113,6 +113,8 @@ class RunDir:
         self.events = self.logs / "events.log"
         self.launcher_log = self.logs / "launcher.log"
         self.environment = self.logs / "environment.jsonl"
+        self.link = self.path / "remote.json"
+        """Only in the mirror of a run on a remote cluster."""
         self.control = self.path / ".control"
         self.attempt = self.control / "attempt.json"
         self.heartbeat = self.control / "heartbeat.json"
@@ -163,7 +165,7 @@ class RunDir:
         return patiently(lambda: load_job(self.config)).model_copy(update={"run_dir": str(self.path)})
 
     def read_status(self) -> dict[str, Any]:
-        """`status.json` as last written. `rundir.lock.current_status` also knows whether the writer still lives."""
+        """`status.json` as last written. `rundir.lock.live_status` also knows whether the writer still lives."""
         status = read_json(self.status)
         require_readable(status.get("format_version", FORMAT_VERSION), self.status)
         return {"state": None, "step": 0, "error": None, **status}

@@ -165,7 +165,7 @@ def is_live(run: RunDir) -> bool:
 
 def live_status(run: RunDir) -> dict[str, Any]:
     """`status.json`, corrected for a run whose processes are gone."""
-    if run.read_status()["state"] != "running" or is_live(run):
+    if run.read_status()["state"] != "running" or run.link.exists() or is_live(run):
         return run.read_status()
     status = run.read_status()  # It may have ended in good order just now.
     gone = "The run's processes are gone: they were killed, or their machine was. The same command resumes it."

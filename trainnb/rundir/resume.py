@@ -48,6 +48,8 @@ def identity_record(job: Job, fingerprints: Mapping[str, str]) -> dict[str, Any]
 def require_same_run(run: RunDir, job: Job, fingerprints: Mapping[str, str], total_steps: int) -> None:
     """Refuse a directory that holds anything but an earlier attempt at this job."""
     run.read_status()
+    if run.link.exists():
+        raise TrainnbError(f"{run.path} mirrors a run on a remote cluster. Choose another run_dir.", field="run_dir")
     if not (record := read_json(run.data)).get("job"):
         for path in (
             run.config,

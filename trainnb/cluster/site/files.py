@@ -80,6 +80,8 @@ def make_profile(values: dict[str, Any]) -> Profile:
     except ValidationError as error:
         raise explain(error, [name for name in _FIELDS if not _NEVER_QUOTED.fullmatch(name)]) from None
     site = _with_variables_in_env(site)
+    if site.login:  # Its paths are the cluster's.
+        return site
     if site.python:
         site = site.model_copy(update={"python": os.path.expanduser(site.python)})
     if site.hostfile:

@@ -158,6 +158,9 @@ class Profile(Section):
     master_addr: Text | None = _site(None, "Where the workers meet. Default: the first node, or `$MASTER_ADDR`.")
     master_port: int | None = _site(None, "Default: derived from the job, or `$MASTER_PORT`.", ge=1, le=65535)
 
+    login: Text | None = _site(None, "An ssh destination, such as `me@login.hpc.org`, for a cluster that is not here.")
+    remote_dir: Text | None = _site(None, "A folder there, shared with its nodes, for runs and for what is sent.")
+
     withheld: Lines = _site((), "In a run's copy of a profile, the variables that were not written down.")
     withheld_from: Text | None = _site(None, "The profile that has them.", "path")
 
@@ -233,7 +236,7 @@ def _check_shell(profile: Profile) -> None:
     for number, line in enumerate(profile.setup, 1):
         if spells_secret(line):
             raise ValueError(f"setup line {number} spells out a secret, which would be written to the script; use env")
-    for name in ("python", "job_name", "master_addr", "ssh_options"):
+    for name in ("python", "login", "job_name", "master_addr", "ssh_options"):
         value = getattr(profile, name) or ""
         if spells_secret(value if isinstance(value, str) else " ".join(value)):
             raise ValueError(f"{name} holds a secret, which would be written to the run; move it to env")
@@ -243,6 +246,10 @@ def _check_shell(profile: Profile) -> None:
 
 
 def _check_scheduling(profile: Profile) -> None:
+    if bool(profile.login) != bool(profile.remote_dir):
+        raise ValueError("login and remote_dir go together: an ssh destination, and a folder there")
+    if profile.login and not re.fullmatch(r"[\w[][^\s'\"`$;&|<>()]*", profile.login):
+        raise ValueError("login should be one ssh destination, such as me@login.hpc.org; options go in ssh_options")
     if profile.memory and profile.memory_per_cpu:
         raise ValueError("memory and memory_per_cpu are both set; keep one")
     try:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SlurmError', 'call', 'has_slurm', 'submission_environment', 'require_acceptable', 'sbatch', 'JobState', 'job_state',
-           'hand_over_dependants']
+           'job_writing_to', 'hand_over_dependants']
 
 # %% ../../../nbs/cluster/slurm/commands.ipynb #ed9f4b8f
 import os
@@ -142,6 +142,22 @@ def job_state(job_id: str) -> JobState:
             if states and (last := JobState(states[-1].split()[0])).ended:
                 return last
     return JobState("FORGOTTEN")
+
+
+def job_writing_to(log: str, index: int | None) -> str | None:
+    """This user's newest job, or that task of an array, whose output is `log`."""
+    columns = "ArrayJobID:30,ArrayTaskID:30,STDOUT:4096"
+    rows = [
+        line.split(None, 2)
+        for line in call("squeue", "-h", "-a", "-r", "-u", str(os.getuid()), "-O", columns).splitlines()
+    ]
+    ids = [
+        int(row[0])
+        for row in rows
+        if row[1] == ("N/A" if index is None else str(index))
+        and "".join(row[2:]).rstrip() in (log, log.replace("%", "%%"))
+    ]
+    return None if not ids else str(max(ids)) if index is None else f"{max(ids)}_{index}"
 
 
 def hand_over_dependants(old: str, new: str) -> None:

@@ -28,6 +28,10 @@ class Recipe:
 
     path: Path
     notebook: dict[str, Any]
+    modules: tuple[str, ...] = ()
+    """The user's modules that came with it from another machine."""
+    origin: str | None = None
+    """Its path on that machine."""
 
     def sources(self, tag: str | None = None) -> Iterator[str]:
         """The code cells, or those with `tag`."""
@@ -36,7 +40,7 @@ class Recipe:
                 yield "".join(cell["source"])
 
     def imports(self) -> list[str]:
-        return [name for source in self.sources() for name in imported_names(source)]
+        return [*self.modules, *(name for source in self.sources() for name in imported_names(source))]
 
     def left_to_cells(self, job: Job) -> set[str]:
         """The fields of `job` that are only known once the notebook has run."""

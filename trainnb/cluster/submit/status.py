@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from ..remote.mirror import cancel_remote, mirror_is_active, mirror_status
 from ..site.snapshot import Snapshot
 from ..slurm.commands import JobState, SlurmError, call, job_state
 from ...common.errors import TrainnbError
@@ -38,7 +39,8 @@ class Submission:
 
     @property
     def job_id(self) -> str | None:
-        return None if self.is_copy else read_json(self.ticket).get("job_id")
+        record = self.run.status if self.run.link.exists() else self.ticket
+        return None if self.is_copy else read_json(record).get("job_id")
 
     @property
     def is_copy(self) -> bool:
@@ -73,6 +75,8 @@ class Submission:
 
 def is_active(run: RunDir) -> bool:
     """Whether the run is training, or will be without anyone's doing."""
+    if run.link.exists():
+        return mirror_is_active(run)
     submission = Submission(run)
     job_id, state = submission.job_id, submission.state()
     if state is None:
@@ -102,6 +106,8 @@ def _ended_unheard(submission: Submission, job: JobState) -> dict[str, Any]:
 
 def current_status(run: RunDir) -> dict[str, Any]:
     """`status.json`, made true. For a pending job, `reason` is why it waits."""
+    if run.link.exists():
+        return mirror_status(run)
     submission = Submission(run)
     job_id, job = submission.job_id, submission.state()
     if job is None:
@@ -139,6 +145,8 @@ def wait(run: RunDir, timeout: float | None = None) -> None:
 
 def cancel(run: RunDir) -> None:
     """Stop the run for good, saving first if it is training."""
+    if run.link.exists():
+        return cancel_remote(run)
     submission = Submission(run)
     job, live = submission.state(), lock.is_live(run)
     if live:

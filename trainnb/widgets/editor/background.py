@@ -18,7 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...api.run import Run
-from ...api.training import train
+from ...api.training import require_local, train
 from ...checks.report import check_job
 from ...cluster.submit.status import is_active
 from ...common.errors import RunFailed, RunStopped, TrainnbError
@@ -45,6 +45,7 @@ def child(job_file: str, message_file: str) -> None:
 
 def train_in_background(job: Job, started: Callable[[Run], None]) -> None:
     """Train `job`, calling `started` once there is a run to watch. This waits for its end, so call it in a thread."""
+    require_local(job)
     check = check_job(job)
     check.require()
     files = check.run_dir

@@ -16,6 +16,7 @@ import numpy as np
 
 from ...api.submission import batch_script
 from ...checks.report import Check, check_job, describe
+from ...cluster.site.files import site_of
 from ...common.errors import Finding
 from ...common.html import facts_html, findings_html
 from ...config.changes import phases
@@ -92,6 +93,12 @@ def _attempt(page: Callable[[], str]) -> str:
         return error_html(error)
 
 
+def _script_html(job: Job) -> str:
+    if login := site_of(job).login:  # An edit is not to send anything.
+        return escape(f"The script is made on {login}. trainnb submit --dry-run shows it.")
+    return code_html(batch_script(job))
+
+
 def pages(job: Job, *, read_data: bool) -> list[str]:
     """The HTML under each of `TITLES`."""
     try:
@@ -104,7 +111,7 @@ def pages(job: Job, *, read_data: bool) -> list[str]:
             "zero_stage is off: this job uses plain torch." if job.zero_stage == "off" else "See the plan's errors."
         )
         deepspeed = code_html(json.dumps(check.deepspeed, indent=2)) if check.deepspeed else escape(absent)
-    script = _attempt(lambda: code_html(batch_script(job))) if read_data else _READING
+    script = _attempt(lambda: _script_html(job)) if read_data else _READING
     return [plan, deepspeed, script, code_html(job_yaml(job)), _attempt(lambda: code_html(papermill_command(job)))]
 
 # %% ../../../nbs/widgets/editor/preview.ipynb #98f71955
