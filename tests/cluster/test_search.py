@@ -12,6 +12,7 @@ import trainnb
 from trainnb.api.search.study import next_point
 from trainnb.api.sweeps import Sweep
 from trainnb.api.trials import Record, Trial, read_record
+from trainnb.cli.main import main
 
 RATES = {"learning_rate": [0, 3e-3, 2e-3]}
 # Holds each trial for a moment after an evaluation, as a real model's updates would, and makes one rate a crash.
@@ -115,7 +116,8 @@ def test_a_cancelled_search_starts_no_more_and_resumes_without_pruning(launch, t
     folder, space, options = tmp_path / "search", rates_in_turn(3e-3, 0), ("--trials", "2", "--no-prune")
     first = launch(space, *options)
     wait_for(lambda: last_step(folder / "trial-001") or first.poll() is not None)
-    Sweep(folder).cancel()
+    with pytest.raises(SystemExit, match="^0$"):
+        main(["cancel", str(folder)])
     assert [row["state"] for row in answer(first, code=1)["runs"]] == ["stopped"]
     found = answer(launch(space, *options, "--max-parallel", "2"))
     assert [(row["state"], row["step"]) for row in found["runs"]] == [("finished", 100)] * 2

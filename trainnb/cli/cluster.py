@@ -65,9 +65,8 @@ def sweep(
         started = sweeps.sweep(recipe, values, after=after, max_parallel=max_parallel, **parse_parameters(parameters))
     if wait:
         started.wait()
-    rows = [{**row, "run_dir": str(started.path / row["run"])} for row in sweeps.compare_runs(started).rows]
-    emit({"sweep_dir": str(started.path), "runs": rows}, "" if as_json else repr(started), as_json=as_json)
-    raise typer.Exit(int(wait and any(row["state"] != "finished" for row in rows)))
+    emit(document := sweeps.sweep_document(started), "" if as_json else repr(started), as_json=as_json)
+    raise typer.Exit(int(wait and any(row["state"] != "finished" for row in document["runs"])))
 
 
 def site(

@@ -14,6 +14,7 @@ import typer
 
 from ..analysis.logs.run_dir import run_failure
 from ..api.run import Run
+from ..api.sweeps import Sweep, sweep_document
 from .common import Json, emit
 from ..rundir.files import RunDir
 
@@ -47,7 +48,11 @@ def fetch(run_dir: Folder, as_json: Json = False) -> None:
 
 
 def cancel(run_dir: Folder, as_json: Json = False) -> None:
-    """Have a run save and stop, and wait until it has."""
+    """Have a run save and stop, and wait until it has. Given the folder of a sweep or a search, stop all of it."""
+    if Path(run_dir, "sweep.json").expanduser().is_file():
+        (sweep := Sweep(run_dir)).cancel()
+        sweep.wait()
+        return emit(sweep_document(sweep), "" if as_json else repr(sweep), as_json=as_json)
     run = Run(run_dir)
     run.cancel()
     run.wait()

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from ..api.search import driver
-from ..api.sweeps import compare_runs
+from ..api.sweeps import sweep_document
 from .cluster import Recipe
 from .common import Json, Parameters, emit, parse_parameters
 
@@ -36,9 +36,9 @@ def search(
         found = driver.search(
             recipe, space, trials=trials, max_parallel=max_parallel, prune=not no_prune, **parse_parameters(parameters)
         )
-    best, rows = found.best, [{**row, "run_dir": str(found.path / row["run"])} for row in compare_runs(found).rows]
-    document = {"sweep_dir": str(found.path), "runs": rows, "best": best and str(best.path)}
-    emit({**document, "importances": found.importances}, "" if as_json else repr(found), as_json=as_json)
+    best = found.best
+    document = {**sweep_document(found), "best": best and str(best.path), "importances": found.importances}
+    emit(document, "" if as_json else repr(found), as_json=as_json)
     if best is None:
         print("No trial has finished with a score.", file=sys.stderr)
         raise typer.Exit(1)

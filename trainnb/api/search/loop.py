@@ -110,18 +110,21 @@ class Supervisor:
         write_json(self.folder / "sweep.json", {**read_json(self.folder / "sweep.json"), name: trial.settings})
         trial.state = "running"
         self.save(f"{name} {'goes on' if run else 'starts'}: {describe(trial.settings)}")
+        if cancel_marker(self.folder).exists():  # The search was cancelled just now, too early to know of this run.
+            Run(self.folder / name).cancel()
+
+    def curve(self, run: Run) -> dict[int, float]:
+        metrics, column = run.metrics, f"eval.{self.record.monitor}"
+        pairs = zip(metrics["step"], metrics[column], strict=True) if column in metrics else ()
+        return {int(step): float(score) for step, score in pairs if score is not None and math.isfinite(score)}
 
     def read_rungs(self, run: Run, trial: Trial, status: Mapping[str, Any]) -> None:
         total, ahead = status.get("total_steps"), [rung for rung in RUNGS if rung not in trial.rungs]
         if not (total and ahead) or 100 * status["step"] < ahead[0] * total:
             return
-        metrics, column = run.metrics, f"eval.{self.record.monitor}"
-        pairs = zip(metrics["step"], metrics[column], strict=True) if column in metrics else ()
-        curve = {int(step): float(score) for step, score in pairs if score is not None and math.isfinite(score)}
         # Phases are scored on different data, so an earlier phase's best does not count.
-        if (
-            rungs := rung_scores(curve, total, self.record.direction, best=not self.job.later_phases)
-        ).keys() - trial.rungs:
+        rungs = rung_scores(self.curve(run), total, self.record.direction, best=not self.job.later_phases)
+        if len(rungs) > len(trial.rungs):
             trial.rungs, trial.score = rungs, best_score(list(rungs.values()), self.record.direction)
             self.save()
 
@@ -135,6 +138,8 @@ class Supervisor:
                 trial.rungs = dict.fromkeys(RUNGS, trial.score) | trial.rungs
             score = "not scored" if trial.score is None else f"{trial.score:.4f}"
             news = f"{name} has finished: {self.record.monitor} {score}"
+            if self.prune and self.curve(run).keys() <= {0, status["step"]}:
+                news += ". It was scored only at its end, so it could not be pruned: lower eval_every."
         elif trial.state != "pruned":
             trial.state, trial.error = "stopped" if status["state"] == "stopped" else "failed", status["error"]
             news = f"{name} has {trial.state}: " + str(trial.error or status.get("reason")).partition("\n")[0]
@@ -153,7 +158,7 @@ class Supervisor:
         if self.prune and trial.state == "running" and trains_on and should_prune(self.record, name):
             trial.state, rung = "pruned", max(trial.rungs)
             self.save(f"{name} is pruned: {self.record.monitor} {trial.rungs[rung]:.4f} after {rung}% of its updates")
-        if (trial.state == "pruned" or cancel_marker(self.folder).exists()) and name not in self.stopping:
+        if trial.state == "pruned" and name not in self.stopping:
             run.cancel()  # Only once: asked twice, Slurm ends the job without saving.
             self.stopping.add(name)
 
