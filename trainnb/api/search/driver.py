@@ -14,6 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..progress import tell
+from ..remote import host_suffix
 from .loop import Supervisor, trial_parameters
 from trainnb.api.search.space import (
     Point,
@@ -29,6 +30,7 @@ from ..submission import Source, batch_script, recipe_and_job
 from ..sweeps import MAX_RUNS, Sweep
 from ..trials import Record, cancel_marker, read_record
 from ...checks.report import Check, check_job
+from ...cluster.site.files import site_of
 from ...common.errors import TrainnbError
 from ...config.changes import change
 from ...config.display import format_value
@@ -128,7 +130,8 @@ def search(
         parameters = {"overrides": notebook.defaults().get("overrides"), **parameters}
     terms = _terms(job, fitted)
     name = identity_hash(job, {"path": job.data or "", "terms": json.dumps(terms, sort_keys=True)})
-    folder = RunDir(job.run_dir or f"runs/search-{Path(job.preset or job.task.kind).name}-{name}").path
+    default = f"runs/search-{Path(job.preset or job.task.kind).name}-{name}{host_suffix(site_of(job))}"
+    folder = RunDir(job.run_dir or default).path
 
     def check(point: Point) -> Check:
         batch_script(recipe, **{**trial_parameters(parameters, point), "run_dir": folder / "trial"})
