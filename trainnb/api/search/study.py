@@ -117,7 +117,7 @@ def should_prune(record: Record, name: str) -> bool:
             score = trial.rungs[rung]
             study.add_trial(optuna.trial.create_trial(value=score, intermediate_values={rung: score}))
     own = optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING, intermediate_values={rung: rungs[rung]})
-    return bool(optuna.pruners.MedianPruner(n_startup_trials=1).prune(study, own))
+    return bool(optuna.pruners.MedianPruner(n_startup_trials=2).prune(study, own))
 
 # %% ../../../nbs/api/search/study.ipynb #8b97274c
 def importances(record: Record, space: Space) -> dict[str, float]:
