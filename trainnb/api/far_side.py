@@ -14,10 +14,13 @@ from filelock import FileLock
 
 from .submission import earlier_runs, make_request, submit_here
 from ..cluster.site.files import make_profile, save_profile
+from ..cluster.site.snapshot import Snapshot
 from ..cluster.submit import status as submitted
 from ..cluster.submit.recipe import Recipe
 from ..common.cache import entry_name
 from ..config.changes import make_job
+from ..config.display import differing_fields
+from ..config.files import load_job
 from ..config.job import Job
 from ..rundir.files import RunDir
 
@@ -38,11 +41,16 @@ def _opened(recipe: dict[str, Any], site: dict[str, Any], jobs: list[dict[str, A
     return notebook, [make_job(values | {"cluster": cluster}) for values in jobs]
 
 # %% ../../nbs/api/far_side.ipynb #b6af7605
+def _was_queued(run: RunDir, job: Job) -> bool:
+    return (queued := Snapshot(run).job).exists() and not differing_fields([load_job(queued), job])
+
+
 def submit(after: list[str], prepare: bool, max_parallel: int | None, **sent: Any) -> list[tuple[str, bool]]:
-    """Each job's run, and whether it was sent to the queue now."""
+    """Each job's run, and whether that was queued with these very settings, now or by a command that was cut off."""
     with FileLock("submit.lock"):
-        runs = submit_here(*_opened(**sent), earlier_runs(after), prepare=prepare, max_parallel=max_parallel)
-    return [(str(run.path), is_new) for run, is_new in runs]
+        notebook, jobs = _opened(**sent)
+        runs = submit_here(notebook, jobs, earlier_runs(after), prepare=prepare, max_parallel=max_parallel)
+    return [(str(run.path), is_new or _was_queued(run, job)) for job, (run, is_new) in zip(jobs, runs, strict=True)]
 
 
 def batch_script(after: list[str], prepare: bool, **sent: Any) -> str:

@@ -23,7 +23,7 @@ from ..config.registry import task_kinds, task_module
 from ..config.sections import task_settings
 from ..data.hub import model_folder, read_object
 from ..data.inputs import chosen
-from ..rundir.files import CHECKSUMS, MODEL_NOTE, RunDir, read_json
+from ..rundir.files import CHECKSUMS, MODEL_NOTE, RunDir, read_json, run_of
 from ..rundir.outputs import require_whole_model
 
 # %% ../../nbs/api/loading.ipynb #533adcea
@@ -44,7 +44,7 @@ def _task_of(config: dict[str, Any], name: str) -> str:
 def find_model(path: str | os.PathLike[str]) -> tuple[str, Path]:
     """The kind of task and the folder of a run, a model's folder or a hub name."""
     run, name = RunDir(path), os.path.expanduser(path)
-    require_fetched(run)
+    require_fetched(run_of(path))
     folder = run.model if run.model.is_dir() and not (run.path / "config.json").is_file() else run.path
     if about := read_json(folder / MODEL_NOTE):
         require_readable(about.get("format_version"), folder)

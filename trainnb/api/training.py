@@ -19,6 +19,7 @@ from ..checks.report import Check, check_job
 from ..cluster.launch.commands import worker_commands
 from ..cluster.launch.followers import is_follower, join
 from ..cluster.launch.supervise import supervise
+from ..cluster.remote.fetch import require_fetched
 from ..cluster.site.files import site_of
 from ..cluster.submit.status import claim
 from ..common.cache import reading_whole
@@ -31,7 +32,7 @@ from ..config.schedules import learning_rate
 from ..data.hub import pretrained_folder
 from ..rundir.checkpoints import Checkpoint
 from ..rundir.environment import describe_environment
-from ..rundir.files import MODEL_NOTE, RunDir, read_json, to_json, write_json
+from ..rundir.files import MODEL_NOTE, RunDir, read_json, run_of, to_json, write_json
 from ..rundir.lock import exclusive
 from ..rundir.outputs import best_weights, model_damage, require_whole_model, summary_is_whole
 from ..rundir.placement import place_checkpoints
@@ -74,6 +75,8 @@ def _starting_point(run: RunDir, job: Job, damage: str | None) -> Checkpoint | N
     if damage:
         run.note(f"Warning: this run had finished, but {damage}. Its results are written again.")
     for field, source in {"init_from": job.init_from, "model": job.model}.items():
+        if source and not checkpoint:
+            require_fetched(run_of(source))
         for folder in (Path(source), RunDir(source).model) if source and not checkpoint else ():
             if (folder / MODEL_NOTE).exists():
                 require_whole_model(folder.absolute(), field)

@@ -73,6 +73,8 @@ def fetch(run: RunDir) -> None:
     refresh(run)
     if (state := run.read_status()["state"]) != "finished":
         raise TrainnbError(f"{run.path} has no model yet: it is {state}. A run writes its model/ when it finishes.")
+    if not run.model.is_dir() and not connection_of(run).ask("exists", path=f"{read_json(run.link)['path']}/model"):
+        raise TrainnbError(run.read_status().get("warning") or f"{run.path} has no model/ on the cluster.")
     for name in {run.model.name, *(Path(one).parent.name for one in _listed_folders(run))}:
         try:
             fetch_folder(connection_of(run), f"{read_json(run.link)['path']}/{name}", run.path / name)

@@ -130,7 +130,9 @@ def mirror_status(run: RunDir) -> dict[str, Any]:
             refresh(run)
             return run.read_status()
         except TrainnbError as error:
-            when, trouble = _troubles[link["site"]] = time.time(), str(error)
+            trouble = str(error)
+            if isinstance(error, Unreachable):  # Any other trouble may be this run's alone.
+                _troubles[link["site"]] = time.time(), trouble
     seen = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(link["seen"])) if "seen" in link else "its submission"
     return {**run.read_status(), "last_seen": link.get("seen"), "warning": f"Last seen at {seen}. {trouble}"}
 

@@ -7,10 +7,12 @@ __all__ = ['Send', 'named_paths', 'on_cluster', 'replaced', 'far_paths']
 
 # %% ../../../nbs/cluster/remote/paths.ipynb #c8722d3b
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from .fetch import require_fetched
 from .mirror import remote_path
 from .upload import files_under
 from ..site.schema import Profile
@@ -41,6 +43,18 @@ def on_cluster(job: Job, site: Profile) -> list[tuple[str, str]]:
 
 # %% ../../../nbs/cluster/remote/paths.ipynb #1f8dfecd
 Send = Callable[[Mapping[str, Path], str], str]
+_BESIDE = re.compile(
+    r"((bert|generation|preprocessor|processor|tokenizer)_)?config\.json|(vocab|merges)\.(txt|json)|.*\.(model|jinja)"
+    r"|(tokenizer|special_tokens_map|added_tokens|normalizer|chat_template)\.json"
+)
+
+
+def _with_settings(field: str, own: Path) -> dict[str, Path]:
+    if not own.is_file() or field not in ("model", "task.tokenizer"):
+        return files_under(own, own.name)
+    return {
+        one.name: one for one in own.parent.iterdir() if one == own or _BESIDE.fullmatch(one.name) and one.is_file()
+    }
 
 
 def _far_path(field: str, path: str, site: Profile, send: Send) -> str:
@@ -52,7 +66,8 @@ def _far_path(field: str, path: str, site: Profile, send: Send) -> str:
     if there := remote_path(run, site):
         return str(Path(there, own.relative_to(run.path)))
     if not run.status.is_file():
-        return f"{send(files_under(own, own.name), own.name)}/{own.name}"
+        return f"{send(_with_settings(field, own), own.name)}/{own.name}"
+    require_fetched(run)
     parts = [run.model if own == run.path else own, run.tokenizer, run.config, run.data, run.status]
     files = {name: file for part in parts for name, file in files_under(part, str(part.relative_to(run.path))).items()}
     return str(Path(send(files, run.path.name), own.relative_to(run.path)))
@@ -70,4 +85,9 @@ def replaced(value: Any, paths: Mapping[str, str]) -> Any:
 def far_paths(jobs: list[Job], site: Profile, send: Send) -> dict[str, str]:
     """The cluster's path for each of the jobs'. `send` is given each set of files, and says where it has put them."""
     fields = {path: field for job in jobs for field, path in named_paths(job)}
-    return {path: _far_path(field, path, site, send) for path, field in fields.items()}
+    profiles = {os.path.realpath(job.cluster) for job in jobs if job.cluster}
+
+    def send_public(files: Mapping[str, Path], what: str) -> str:
+        return send({name: file for name, file in files.items() if os.path.realpath(file) not in profiles}, what)
+
+    return {path: _far_path(field, path, site, send_public) for path, field in fields.items()}
