@@ -105,6 +105,8 @@ def compare(paths: Mapping[str, Path], latest: Callable[[str], Mapping[str, floa
             problems.append(Finding("warning", None, f"{name}: {error}"))
             rows[name] = {"run": name, "state": "unreadable", "step": None}
             continue
+        if "last_seen" in status:
+            problems.append(Finding("warning", None, f"{name}: {status['warning']}"))
         found = summary.get("eval") or latest(name)
         scores = {f"eval.{score}": value for score, value in found.items() if isinstance(value, float)}
         rows[name] = {"run": name, "state": status["state"], "step": status["step"], **scores}
