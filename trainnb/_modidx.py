@@ -958,6 +958,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                               'trainnb/cluster/remote/connection.py'),
                                                    'trainnb.cluster.remote.connection.Unreachable': ( 'cluster/remote/connection.html#unreachable',
                                                                                                       'trainnb/cluster/remote/connection.py'),
+                                                   'trainnb.cluster.remote.connection._close_all': ( 'cluster/remote/connection.html#_close_all',
+                                                                                                     'trainnb/cluster/remote/connection.py'),
                                                    'trainnb.cluster.remote.connection.connect': ( 'cluster/remote/connection.html#connect',
                                                                                                   'trainnb/cluster/remote/connection.py'),
                                                    'trainnb.cluster.remote.connection.declared_requirements': ( 'cluster/remote/connection.html#declared_requirements',

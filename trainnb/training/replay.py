@@ -6,7 +6,9 @@
 __all__ = ['Replay']
 
 # %% ../../nbs/training/replay.ipynb #152579cd
+import io
 from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -54,7 +56,9 @@ class Replay:
         whole = {"zero_stage": "off", "parallel": type(job.parallel)(), "compile": False}
         self._job = settle(job, self._device).model_copy(update=whole)
         self._hooks, self._replicas = load_hooks(self._job), max(1, workers // job.parallel.replica)
-        self._phases = make_phases(self._job, folder, self._replicas, micro_batch_sizes, self._hooks)
+        # A built-in task prints which weights are new, which a checkpoint's are not.
+        with nullcontext() if job.task.runs_user_code else redirect_stdout(io.StringIO()):
+            self._phases = make_phases(self._job, folder, self._replicas, micro_batch_sizes, self._hooks)
         if not 1 <= step <= self._phases[-1].end:
             raise TrainnbError(f"step={step}: this job's updates are numbered from 1 to {self._phases[-1].end:,}.")
         self._phase = next(phase for phase in self._phases if step <= phase.end)

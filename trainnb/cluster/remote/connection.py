@@ -6,6 +6,7 @@
 __all__ = ['Unreachable', 'declared_requirements', 'printable', 'Connection', 'connect']
 
 # %% ../../../nbs/cluster/remote/connection.ipynb #355f4edc
+import atexit
 import re
 import shlex
 import shutil
@@ -117,6 +118,12 @@ class Connection:
 
 _open: dict[str, Connection] = {}
 _opening = threading.Lock()
+
+
+@atexit.register
+def _close_all() -> None:
+    for connection in _open.values():
+        connection.close()
 
 
 def connect(site: Profile) -> Connection:
