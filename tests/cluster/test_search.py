@@ -99,7 +99,7 @@ def test_a_killed_search_goes_on_prunes_and_is_extended(job, launch, tmp_path):
     good, crashed, _, pruned = sweep.runs
     assert [len(starts(run, 0)) for run in sweep.runs] == [1] * 4
     assert "a crash" in crashed.status["error"]
-    assert pruned.status["state"] == "stopped" and 20 <= len(updates(pruned)) < 100
+    assert pruned.status["state"] == "stopped" and 40 <= len(updates(pruned)) < 100
     assert str(sweep.best.path) == str(good.path) == found["best"]
     runs = trainnb.runs(tmp_path)
     assert runs.table["state"].tolist() == sweep.table["state"].tolist() == [row["state"] for row in found["runs"]]

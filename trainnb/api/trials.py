@@ -26,6 +26,8 @@ class Trial(BaseModel):
     """Whether its processes are gone. A pruned trial keeps its place until they are."""
     rungs: dict[int, float] = {}
     """Its best score by the time it had trained for each of some percentages of its length."""
+    losses: dict[int, float] = {}
+    """Its validation loss at those points."""
     score: float | None = None
     error: str | None = None
 

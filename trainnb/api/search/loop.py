@@ -113,10 +113,10 @@ class Supervisor:
         if cancel_marker(self.folder).exists():  # The search was cancelled just now, too early to know of this run.
             Run(self.folder / name).cancel()
 
-    def curve(self, run: Run) -> dict[int, float]:
-        metrics, column = run.metrics, f"eval.{self.record.monitor}"
+    def curve(self, run: Run, score: str | None = None) -> dict[int, float]:
+        metrics, column = run.metrics, f"eval.{score or self.record.monitor}"
         pairs = zip(metrics["step"], metrics[column], strict=True) if column in metrics else ()
-        return {int(step): float(score) for step, score in pairs if score is not None and math.isfinite(score)}
+        return {int(step): float(value) for step, value in pairs if value is not None and math.isfinite(value)}
 
     def read_rungs(self, run: Run, trial: Trial, status: Mapping[str, Any]) -> None:
         total, ahead = status.get("total_steps"), [rung for rung in RUNGS if rung not in trial.rungs]
@@ -125,6 +125,7 @@ class Supervisor:
         # Phases are scored on different data, so an earlier phase's best does not count.
         rungs = rung_scores(self.curve(run), total, self.record.direction, best=not self.job.later_phases)
         if len(rungs) > len(trial.rungs):
+            trial.losses = rung_scores(self.curve(run, "loss"), total, "min", best=False)
             trial.rungs, trial.score = rungs, best_score(list(rungs.values()), self.record.direction)
             self.save()
 

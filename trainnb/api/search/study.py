@@ -107,17 +107,27 @@ def best_score(scores: Sequence[float], direction: str) -> float:
     return max(scores) if direction == "max" else min(scores)
 
 # %% ../../../nbs/api/search/study.ipynb #14437d22
+_BARS = {20: (50, 3), 40: (25, 2), 60: (25, 1), 80: (25, 1)}
+"""By rung: the percentage that goes on, and how many other trials it takes to tell."""
+
+
 def should_prune(record: Record, name: str) -> bool:
     """Whether the trial `name` is behind the others."""
     if not (rungs := record.trials[name].rungs):
         return False
     optuna, study, rung = load_optuna(), _study(record), max(rungs)
+
+    def standing(trial: Trial) -> float:
+        return trial.rungs[rung] + (-1e-9 if record.direction == "max" else 1e-9) * trial.losses.get(rung, 0)
+
     for other, trial in record.trials.items():
         if other != name and rung in trial.rungs and trial.state in ("running", "pruned", "finished"):
-            score = trial.rungs[rung]
+            score = standing(trial)
             study.add_trial(optuna.trial.create_trial(value=score, intermediate_values={rung: score}))
-    own = optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING, intermediate_values={rung: rungs[rung]})
-    return bool(optuna.pruners.MedianPruner(n_startup_trials=2).prune(study, own))
+    own = optuna.trial.create_trial(
+        state=optuna.trial.TrialState.RUNNING, intermediate_values={rung: standing(record.trials[name])}
+    )
+    return bool(optuna.pruners.PercentilePruner(_BARS[rung][0], n_startup_trials=_BARS[rung][1]).prune(study, own))
 
 # %% ../../../nbs/api/search/study.ipynb #8b97274c
 def importances(record: Record, space: Space) -> dict[str, float]:
