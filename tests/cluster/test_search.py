@@ -81,7 +81,7 @@ def answer(process, code=0):
 
 @pytest.mark.slow
 def test_a_killed_search_goes_on_prunes_and_is_extended(job, launch, tmp_path):
-    folder, space = tmp_path / "search", rates_in_turn(3e-3, 0.5, 1e-3, 0)
+    folder, space = tmp_path / "search", rates_in_turn(1e-3, 0.5, 3e-3, 0)
     first = launch(space, "--trials", "1")
     wait_for(lambda: last_step(folder / "trial-001") or first.poll() is not None)
     first.kill()
@@ -90,20 +90,20 @@ def test_a_killed_search_goes_on_prunes_and_is_extended(job, launch, tmp_path):
     found, same = map(answer, both)
     assert found == same
     assert [(row["learning_rate"], row["state"]) for row in found["runs"]] == [
-        (3e-3, "finished"),
-        (0.5, "failed"),
         (1e-3, "finished"),
+        (0.5, "failed"),
+        (3e-3, "finished"),
         (0, "pruned"),
     ]
     sweep = Sweep(folder)
-    good, crashed, _, pruned = sweep.runs
+    _, crashed, good, pruned = sweep.runs
     assert [len(starts(run, 0)) for run in sweep.runs] == [1] * 4
     assert "a crash" in crashed.status["error"]
     assert pruned.status["state"] == "stopped" and 40 <= len(updates(pruned)) < 100
     assert str(sweep.best.path) == str(good.path) == found["best"]
     runs = trainnb.runs(tmp_path)
     assert runs.table["state"].tolist() == sweep.table["state"].tolist() == [row["state"] for row in found["runs"]]
-    best = f"Best: trial-001, loss {good.summary['eval']['loss']:.4f}, with learning_rate=0.003"
+    best = f"Best: trial-003, loss {good.summary['eval']['loss']:.4f}, with learning_rate=0.003"
     assert best in repr(sweep) and best in repr(runs) and best in runs._repr_html_()
     # The space is used up, so a larger budget repeats nothing; nor is the failed or the pruned trial resumed.
     assert answer(launch(space, "--trials", "9")) == found
