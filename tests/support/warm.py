@@ -29,6 +29,7 @@ READ_ON_IMPORT = (
 )
 # The server is offline, as any worker may be. The others are set by importing torch or DeepSpeed.
 HARMLESS = ("HF_HUB_OFFLINE", "TORCHINDUCTOR_CACHE_DIR", "PYTORCH_NVML_BASED_CUDA_CHECK")
+HARMLESS += ("ONEDNN_PRIMITIVE_CACHE_CAPACITY",)  # Set by `load_model`, to what a worker would set itself.
 
 
 def read_on_import(env):

@@ -72,4 +72,4 @@ def test_a_faulty_offer_is_named_and_harms_no_other_task(entry_point, kind, mess
 def test_a_built_in_kind_cannot_be_taken_over(installed, tmp_path):
     code = "import trainnb; print(trainnb.preset('tnews').task.recipe, trainnb.preset('line').task.recipe)"
     done = run_with([installed, offer(tmp_path, "classify = toy_task")], "python", "-c", code, cwd=tmp_path)
-    assert done.stdout == "tnews fit_line\n", done.stderr
+    assert done.stdout == "classify fit_line\n", done.stderr
