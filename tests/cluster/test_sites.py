@@ -49,7 +49,7 @@ def test_every_script_passes_shellcheck(tmp_path):
     for index, script in enumerate(scripts):
         (tmp_path / f"{index}.sh").write_text(script)
     done = subprocess.run(["shellcheck", *tmp_path.glob("*.sh")], capture_output=True, text=True)
-    assert len(sites) == 5 and done.returncode == 0, done.stdout
+    assert len(sites) == 6 and done.returncode == 0, done.stdout
 
 
 @pytest.mark.parametrize("text", AWKWARD)
