@@ -20,6 +20,7 @@ if "trainnb.training.worker" in sys.orig_argv:
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode
     from trainnb.training import trainer
+    from trainnb.training.engines import ddp
     from trainnb.training.runtime.distributed import DistContext
 
     def note(event):
@@ -46,6 +47,7 @@ if "trainnb.training.worker" in sys.orig_argv:
 
     DistContext.start_all_reduce, trainer.queue_update = start_all_reduce, queue_update
     trainer.SLOW_UPDATE_SECONDS = 1e9  # However busy the machine is.
+    ddp.FREE_TO_READ = ()  # The CPU stands in for a GPU.
 """
 
 
