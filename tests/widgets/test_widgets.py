@@ -1,4 +1,4 @@
-"""The monitor and the table of runs, driven without a browser."""
+"""The monitor, driven without a browser."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 from helpers import wait_for
 
 import trainnb
-from trainnb.rundir.files import RunDir, write_json
+from trainnb.rundir.files import RunDir
 from trainnb.rundir.history import History
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -35,17 +35,16 @@ def fake_run(path, job, steps=3, state="stopped", accuracy=0.5, **status):
 def test_markup_stays_text_everywhere(tiny_job):
     job = tiny_job(None, data=MARKUP.replace(" ", "/"), overrides={"task.text_column": MARKUP})
     files = fake_run(Path("runs", MARKUP), job, state="failed", error=MARKUP)
-    fake_run("runs/other", tiny_job(None))
     files.rank_log(0).write_text(MARKUP)
-    monitor, runs = trainnb.Run(files.path).watch(), trainnb.runs()
-    assert monitor.widget and runs.widget
+    monitor = trainnb.Run(files.path).watch()
+    assert monitor.widget
     wait_for(lambda: monitor.log.value)
 
     def html(widget):
         own = widget.value if type(widget).__name__ == "HTML" else ""
         return own + "".join(map(html, getattr(widget, "children", ())))
 
-    views = monitor, runs
+    views = (monitor,)
     for page in (job._repr_html_(), *(view._repr_html_() for view in views), *(html(view.widget) for view in views)):
         assert "&lt;img" in page and "<img src=x" not in page and "<img/" not in page
 
@@ -84,23 +83,6 @@ def test_the_monitor_follows_each_rank_until_the_end(tiny_job, monkeypatch):
     files.update_status(state="stopped")
     wait_for(lambda: not monitor._following)
     assert monitor.stop_button.disabled and "this is rank 1" in monitor.log.value
-
-
-def test_runs_lists_what_differs_and_keeps_a_damaged_run(tiny_job):
-    finished = fake_run("runs/sweep/a", tiny_job(None, seed=1), state="finished")
-    write_json(finished.summary, {"eval": {"accuracy": 0.75, "examples": 9}})
-    fake_run("runs/b", tiny_job(None, seed=2), steps=5)
-    fake_run("runs/c", tiny_job(None)).config.write_text("[")
-    runs = trainnb.runs("runs")
-    assert list(runs.table.columns) == ["state", "step", "eval.accuracy", "seed"]
-    assert runs.table.loc[["sweep/a", "b"]].values.tolist() == [["finished", 3, 0.75, 1], ["stopped", 5, 0.5, 2]]
-    assert runs.table.loc["c", "state"] == "unreadable" and "config.yaml" in runs._repr_html_()
-    assert runs.widget and "Loss, to update 5" in runs.charts.value
-    runs.ticks["b"].value = False
-    assert "Loss, to update 3" in runs.charts.value
-    assert [len(line.get_xdata()) for line in runs.plot("b", "sweep/a").axes[0].lines] == [5, 3]
-    with pytest.raises(trainnb.TrainnbError, match="no folder"):
-        trainnb.runs("absent")
 
 
 def test_the_preview_counts_what_training_truncates(tiny_job):
