@@ -15,6 +15,7 @@ from typing import Any
 from ..analysis.logs.run_dir import ran_out_of_memory
 from .progress import ProgressDisplay, tell
 from .run import Run
+from .unfinished import unfinished
 from ..checks.report import Check, check_job
 from ..cluster.launch.commands import worker_commands
 from ..cluster.launch.followers import is_follower, join
@@ -23,7 +24,7 @@ from ..cluster.remote.fetch import require_fetched
 from ..cluster.site.files import site_of
 from ..cluster.submit.status import claim
 from ..common.cache import reading_whole
-from ..common.errors import RunFailed, RunStopped, TrainnbError
+from ..common.errors import TrainnbError
 from ..config.changes import phases, require_job
 from ..config.files import save_job
 from ..config.job import Job
@@ -191,10 +192,6 @@ def train(job: Job) -> Run:
         status = join(job, run, finished=lambda: is_finished(run, job, check.total_steps))
     else:
         status = run_attempts(check, occasion)
-    if status["state"] == "stopped":
-        raise RunStopped(
-            f"The run stopped at update {status['step']:,} ({status.get('reason')}). Run it again to resume: {run.path}"
-        )
     if status["state"] != "finished":
-        raise RunFailed(f"{status['error']}" + f"\nThe logs are in {run.logs}" * run.logs.is_dir())
+        raise unfinished(run, status)
     return Run(run.path)

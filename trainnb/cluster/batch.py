@@ -19,6 +19,7 @@ from typing import Any
 import psutil
 from filelock import FileLock, Timeout
 
+from .report import mark_stopped
 from .site.files import load_profile
 from .site.setup import SET_UP
 from .site.snapshot import Snapshot
@@ -109,6 +110,7 @@ class _Attempts:
         cause = (
             notebook_error(self.snapshot.report) or f"The end of {self.snapshot.log}:\n{tail(self.snapshot.log, 15)}"
         )
+        mark_stopped(self.snapshot.report)
         if state == "finished":
             self.run.update_status(error=f"The run finished, but then its notebook failed. {cause}" if code else None)
         elif self.stop_reason and (state != "failed" or self.run.read_status().get("reason") == "lost"):
