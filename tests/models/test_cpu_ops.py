@@ -19,16 +19,22 @@ def choose(monkeypatch):
 
 
 @pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("shape", [(1, 2048), (301, 128), (3, 70, 128)])
-def test_onednn_products_and_gradients(choose, shape, bias):
+@pytest.mark.parametrize(
+    ("shape", "width", "function"),
+    [
+        *((shape, 1030, "OneDnn") for shape in [(1, 2048), (301, 128), (3, 70, 128)]),
+        *((shape, 128, "Blocked") for shape in [(512, 512), (1100, 128)]),
+    ],
+)
+def test_onednn_products_and_gradients(choose, shape, width, function, bias):
     if not choose("1"):
         pytest.skip("this build of torch has no oneDNN")
     torch.manual_seed(0)
     x = torch.randn(shape[::-1]).permute(*reversed(range(len(shape))))
-    inputs = [x, torch.randn(1030, shape[-1]) / 30, torch.randn(1030)][: 2 + bias]
+    inputs = [x, torch.randn(width, shape[-1]) / 30, torch.randn(width)][: 2 + bias]
     inputs = [tensor.requires_grad_() for tensor in inputs]
     ours, exact = cpu_ops.linear(*inputs), F.linear(*(tensor.double() for tensor in inputs)).float()
-    assert "OneDnn" in ours.grad_fn.name()
+    assert function in ours.grad_fn.name()
     for weights in (torch.randn_like(ours), torch.ones(()).expand_as(ours)):
         found, expected = (torch.autograd.grad(y, inputs, weights, retain_graph=True) for y in (ours, exact))
         torch.testing.assert_close((ours, found), (exact, expected), atol=2e-4, rtol=1e-4)

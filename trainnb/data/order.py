@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Indices', 'derive_seed', 'shuffled', 'grouped', 'micro_batches']
 
-# %% ../../nbs/data/order.ipynb #077dd1b4
+# %% ../../nbs/data/order.ipynb #c4156c6f
 import hashlib
 import math
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,18 +39,25 @@ def shuffled(positions: Indices, size: int, seed: int) -> Indices:
         pending = pending[values[pending] >= size]
     return values.astype(np.int64)
 
-# %% ../../nbs/data/order.ipynb #09181865
+# %% ../../nbs/data/order.ipynb #2a91dec9
+@lru_cache(maxsize=4)  # Every batch of a pool asks for the same.
+def _pool(number: int, size: int, batch: int, span: int, seed: int) -> tuple[Indices, Indices]:
+    """The rows of a pool, and the order in which its whole batches come."""
+    members = shuffled(np.arange(number * span, min(size, (number + 1) * span)), size, seed)
+    count = len(members) // batch
+    return members, shuffled(np.arange(count), count, derive_seed(seed, number))
+
+
 def grouped(positions: Indices, lengths: np.ndarray, *, batch: int, pool_batches: int, seed: int) -> Indices:
     """The rows at `positions` of an epoch in which each run of `batch` rows is of like length."""
     size, span = len(lengths), batch * pool_batches
     rows = np.empty_like(positions)
     for pool in np.unique(positions // span).tolist():
-        members = shuffled(np.arange(pool * span, min(size, (pool + 1) * span)), size, seed)
-        whole = members[: len(members) // batch * batch]
+        members, turns = _pool(pool, size, batch, span, seed)
+        whole, rest = np.split(members, [len(turns) * batch])
         batches = whole[np.argsort(lengths[whole], kind="stable")].reshape(-1, batch)
-        whole[:] = batches[shuffled(np.arange(len(batches)), len(batches), derive_seed(seed, pool))].ravel()
         here = positions // span == pool
-        rows[here] = members[positions[here] % span]
+        rows[here] = np.append(batches[turns], rest)[positions[here] % span]
     return rows
 
 # %% ../../nbs/data/order.ipynb #0ed70264

@@ -64,11 +64,38 @@ class _OneDnnLinear(torch.autograd.Function):
         weight_grad = _onednn(_transposed(rows), x.view(-1, x.shape[-1]).T) if for_weight else None
         return _onednn(grad, weight.contiguous().T) if for_x else None, weight_grad, bias_grad
 
+# %% ../../nbs/models/cpu_ops.ipynb #e7126558
+_BLOCK_ROWS = 512
 
-def _worth_compiling(x: Tensor, weight: Tensor) -> bool:
-    """oneDNN compiles, on one thread, for each new number of rows. A narrow layer needs many rows to repay that."""
-    narrow = min(weight.shape) <= 128 and max(weight.shape) <= 512
-    return x.numel() * len(weight) >= 2**21 and (not narrow or x.numel() >= 1536 * weight.shape[1])
+
+class _BlockedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.cut = [len(x) - len(x) % _BLOCK_ROWS]
+        blocks, rest = x.tensor_split(ctx.cut)
+        first = _onednn(blocks, weight.contiguous(), None if bias is None else bias.contiguous())
+        return torch.cat([first, F.linear(rest, weight, bias)])
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        (x_blocks, x_rest), (blocks, rest) = x.tensor_split(ctx.cut), grad.contiguous().tensor_split(ctx.cut)
+        return (
+            torch.cat([_onednn(blocks, weight.contiguous().T), rest @ weight]) if for_x else None,
+            _onednn(_transposed(blocks), x_blocks.T).addmm_(rest.T, x_rest) if for_weight else None,
+            grad.sum(0) if for_bias else None,
+        )
+
+# %% ../../nbs/models/cpu_ops.ipynb #be6be953
+def _faster(x: Tensor, weight: Tensor) -> type[torch.autograd.Function] | None:
+    """The function that beats MKL at these shapes, if one does."""
+    rows, narrow = x.numel() // weight.shape[1], min(weight.shape) <= 128 and max(weight.shape) <= 512
+    if narrow and x.ndim == 2:
+        return _BlockedLinear if rows >= _BLOCK_ROWS and rows * weight.numel() >= 2**24 else None
+    return _OneDnnLinear if rows * weight.numel() >= 2**21 and (not narrow or rows >= 1536) else None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -76,8 +103,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.compiler.is_compiling():
         return F.linear(x, weight, bias)
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if plain and x.ndim > 1 and _worth_compiling(x, weight) and uses_onednn():
-        result: Tensor = _OneDnnLinear.apply(x.contiguous(), weight, bias)  # type: ignore[no-untyped-call]
+    if plain and x.ndim > 1 and x.numel() and (function := _faster(x, weight)) and uses_onednn():
+        result: Tensor = function.apply(x.contiguous(), weight, bias)  # type: ignore[no-untyped-call]
         return result
     return F.linear(x, weight, bias)
 

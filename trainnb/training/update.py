@@ -49,7 +49,7 @@ def queue_update(
     """Update number `step`. `counts` are those of all workers together."""
     if step == phase.after + 1:
         engine.optimizer_steps = 0  # A phase keeps the moments, and starts their bias correction again.
-    seed_globals(derive_seed(engine.job.seed, "dropout", step, dist.dropout_rank))
+    seed_globals(derive_seed(engine.job.seed, "dropout", step, dist.dropout_rank), devices=engine.device.kind != "cpu")
     passes = [
         Pass(item.batch.inputs, [bool(len(item.rows)) / (count or 1) for count in counts.targets])
         for item in micro_batches

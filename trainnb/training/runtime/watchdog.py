@@ -22,6 +22,8 @@ from ...rundir.lock import HEARTBEAT_TIMEOUT_SECONDS, ORPHAN_GRACE_SECONDS, STAR
 # %% ../../../nbs/training/runtime/watchdog.ipynb #558a1ae6
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _PERIOD, _QUIET_PERIOD = 0.2, 5.0
+_TIMER_SLACK = 0.5
+"""Setting the timer starts a thread, which a quick update would feel. So it is set once in this many seconds."""
 
 
 class Watchdog:
@@ -33,6 +35,7 @@ class Watchdog:
         self.hang_seconds: float | None = None
         self.launcher = read_json(run.heartbeat)
         self.silence, self.period = 0.0, _PERIOD
+        self._timer_set = float("-inf")
 
     def start(self) -> None:
         for number in STOP_SIGNALS:
@@ -52,8 +55,9 @@ class Watchdog:
 
     def alive(self) -> None:
         """A sign of progress. Without another in time, this worker's stacks go to its log for the launcher to show."""
-        if self.hang_seconds:
-            faulthandler.dump_traceback_later(self.hang_seconds, file=sys.__stderr__ or sys.stderr)
+        if self.hang_seconds and (now := time.monotonic()) > self._timer_set + _TIMER_SLACK:
+            self._timer_set = now
+            faulthandler.dump_traceback_later(self.hang_seconds + _TIMER_SLACK, file=sys.__stderr__ or sys.stderr)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self.stop_reason = self.stop_reason or signal.Signals(number).name
