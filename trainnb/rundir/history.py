@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Numbers', 'Curve', 'History']
 
-# %% ../../nbs/rundir/history.ipynb #c6630ba1
-import io
+# %% ../../nbs/rundir/history.ipynb #fe4a0365
 import json
 import math
 import re
@@ -17,14 +16,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .metrics import LogTail
+from .metrics import LogTail, scalars
 
 # %% ../../nbs/rundir/history.ipynb #c80bf0d1
 Numbers = NDArray[np.float64]
 Curve = tuple[ArrayLike, ArrayLike]
 """Steps, and the value at each."""
 
-_COLUMNS = ("step", "loss", "step_seconds", "samples", "learning_rate")
+_Columns = dict[str, Numbers]
 _BLOCK_BYTES, _BACKLOG_BYTES = 1 << 23, 1 << 20
 
 
@@ -32,18 +31,44 @@ def _number(value: Any) -> float:
     return value if isinstance(value, int | float) else math.nan
 
 
-def _parse_block(block: bytes) -> tuple[Numbers, list[dict[str, Any]]]:
+def _parse_records(records: list[dict[str, Any]]) -> _Columns:
+    """A column for each name that has a number in some record."""
+    names = dict.fromkeys(name for record in records for name in scalars(record))
+    return {name: np.array([_number(record.get(name)) for record in records], np.float64) for name in names}
+
+
+def _parse_block(block: bytes) -> tuple[_Columns, list[dict[str, Any]]]:
     """The columns of whole lines, and the evaluations among them. A damaged line raises ValueError."""
     import pyarrow as pa
     from pyarrow import json as arrow
 
-    options = arrow.ParseOptions(
-        explicit_schema=pa.schema([(name, pa.float64()) for name in _COLUMNS]), unexpected_field_behavior="ignore"
-    )
-    table = arrow.read_json(io.BytesIO(block), arrow.ReadOptions(use_threads=False), options)
+    table = arrow.read_json(pa.BufferReader(block))
+    numeric = [one.name for one in table.schema if pa.types.is_integer(one.type) or pa.types.is_floating(one.type)]
     places = (match.start() for match in re.finditer(b'"eval"', block))
     evaluations = [json.loads(block[block.rfind(b"\n", 0, at) + 1 : block.index(b"\n", at)]) for at in places]
-    return np.stack([table[name].to_numpy() for name in _COLUMNS]), evaluations
+    return {name: table[name].to_numpy().astype(np.float64, copy=False) for name in numeric}, evaluations
+
+# %% ../../nbs/rundir/history.ipynb #e7e36b00
+class _Table:
+    """Columns of one length. A name that a line lacks is NaN there."""
+
+    def __init__(self) -> None:
+        self._room: _Columns = {"step": np.empty(0)}
+        self.columns = dict(self._room)
+
+    def add(self, new: _Columns) -> None:
+        """Append the lines that have a step and some other number."""
+        values = [np.isfinite(column) for name, column in new.items() if name != "step"]
+        if "step" not in new or not values:
+            return
+        wanted = np.isfinite(new["step"]) & np.any(values, axis=0)
+        end = (start := len(self.columns["step"])) + int(wanted.sum())
+        for name in {**self._room, **new}:
+            if len(room := self._room.get(name, np.empty(0))) < end:
+                self._room[name] = room = np.empty(2 * end)
+                room[:start] = self.columns.get(name, math.nan)
+            room[start:end] = new[name][wanted] if name in new else math.nan
+        self.columns = {name: room[:end] for name, room in self._room.items()}
 
 # %% ../../nbs/rundir/history.ipynb #422c92e2
 class History:
@@ -55,7 +80,7 @@ class History:
 
     def _forget(self) -> None:
         self._tail, self._last_bytes = LogTail(self.path), b""
-        self._table, self._size = np.empty((len(_COLUMNS), 1024)), 0
+        self._table = _Table()
         self.scores: dict[str, dict[int, float]] = {}
         """Each validation score, by step. Counts, such as `examples`, are not scores."""
 
@@ -68,16 +93,15 @@ class History:
     def _bytes_before(self) -> bytes:
         return self._read(max(0, self._tail.position - 512), min(512, self._tail.position))
 
-    def _add(self, columns: Numbers, records: list[dict[str, Any]]) -> None:
-        columns = columns[:, np.isfinite(columns[0]) & np.isfinite(columns[1:]).any(axis=0)]
-        if (end := self._size + columns.shape[1]) > self._table.shape[1]:
-            self._table, old = np.empty((len(_COLUMNS), 2 * end)), self._table
-            self._table[:, : self._size] = old[:, : self._size]
-        self._table[:, self._size : end], self._size = columns, end
-        for record in (record for record in records if isinstance(record.get("eval"), dict) and "step" in record):
-            for name, value in record["eval"].items():
-                if isinstance(value, float):
-                    self.scores.setdefault(name, {})[record["step"]] = value
+    def _add(self, columns: _Columns, records: list[dict[str, Any]]) -> None:
+        self._table.add(columns)
+        if evaluations := [record for record in records if isinstance(record.get("eval"), dict) and "step" in record]:
+            scores = {name: dict(values) for name, values in self.scores.items()}
+            for record in evaluations:
+                for name, value in record["eval"].items():
+                    if isinstance(value, float):
+                        scores.setdefault(name, {})[record["step"]] = value
+            self.scores = scores
 
     def update(self) -> "History":
         """Read what is new."""
@@ -89,18 +113,26 @@ class History:
                 self._add(*_parse_block(block))
                 self._tail.position += len(block)
         records = self._tail.records()
-        self._add(
-            np.array([[_number(record.get(name)) for record in records] for name in _COLUMNS], np.float64), records
-        )
+        self._add(_parse_records(records), records)
         self._last_bytes = self._bytes_before()
         return self
 
-    def _column(self, name: str) -> Numbers:
-        return self._table[_COLUMNS.index(name), : self._size]
+    @property
+    def names(self) -> list[str]:
+        """What the updates have logged, hooks' own values included."""
+        return [name for name in self._table.columns if name != "step"]
 
-    def curve(self, name: str) -> Curve:
-        """`loss`, `learning_rate`, `step_seconds` or `samples`, by step."""
-        return self._column("step"), self._column(name)
+    def curve(self, name: str) -> tuple[Numbers, Numbers]:
+        """One of `names`, by step. It is NaN where it was not logged."""
+        columns = self._table.columns
+        return columns["step"], columns[name] if name in columns else np.full(len(columns["step"]), math.nan)
+
+    def per_second(self, name: str) -> tuple[Numbers, Numbers]:
+        """`samples` or `tokens`, over `step_seconds`."""
+        columns = self._table.columns
+        with np.errstate(all="ignore"):
+            rate = np.divide(columns.get(name, math.nan), columns.get("step_seconds", math.nan))
+        return columns["step"], np.broadcast_to(rate, columns["step"].shape)
 
     @property
     def loss(self) -> Curve:
@@ -108,17 +140,16 @@ class History:
 
     @property
     def throughput(self) -> Curve:
-        """Samples a second."""
-        with np.errstate(all="ignore"):
-            return self._column("step"), self._column("samples") / self._column("step_seconds")
+        return self.per_second("samples")
 
     def score(self, name: str) -> Curve:
-        return list(self.scores.get(name, {})), list(self.scores.get(name, {}).values())
+        values = self.scores.get(name, {})
+        return list(values), list(values.values())
 
     def latest_scores(self) -> dict[str, float]:
         return {name: next(reversed(values.values())) for name, values in self.scores.items()}
 
     def recent(self, name: str) -> float | None:
         """A column's mean over the last 50 logged updates, without the run's first, which warms up."""
-        values = self._column(name)[1:][-50:]
+        values = self.curve(name)[1][1:][-50:]
         return float(values[np.isfinite(values)].mean()) if np.isfinite(values).any() else None
