@@ -35,7 +35,8 @@ def _have_report_marked() -> None:
     """See `cluster.report`. A session of its own lets that process outlive this kernel."""
     parent = psutil.Process(os.getppid())
     if OWN_RUN not in os.environ and (output := papermill_output(parent.cmdline())):
-        command = [sys.executable, "-P", "-m", "trainnb.cluster.report", str(parent.pid), Path(parent.cwd(), output)]
+        report = os.path.join(parent.cwd(), output)
+        command = [sys.executable, "-P", "-m", "trainnb.cluster.report", str(parent.pid), report]
         subprocess.Popen(command, start_new_session=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
