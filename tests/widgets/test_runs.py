@@ -34,8 +34,11 @@ def test_runs_lists_what_differs_and_keeps_a_damaged_run(tiny_job):
     fake_run("runs/b", tiny_job(None, seed=2), steps=5)
     fake_run("runs/c", tiny_job(None)).config.write_text("[")
     runs = trainnb.runs("runs")
-    assert list(runs.table.columns) == ["state", "step", "eval.accuracy", "seed"]
-    assert runs.table.loc[["sweep/a", "b"]].values.tolist() == [["finished", 3, 0.75, 1], ["stopped", 5, 0.5, 2]]
+    assert list(runs.table.columns) == ["state", "step", "eval.accuracy", "seed", "cause"]
+    assert runs.table.loc[["sweep/a", "b"], :"seed"].values.tolist() == [
+        ["finished", 3, 0.75, 1],
+        ["stopped", 5, 0.5, 2],
+    ]
     assert runs.table.loc["c", "state"] == "unreadable" and "config.yaml" in runs._repr_html_()
     assert runs.widget and "Loss, to update 5" in runs.charts.value
     runs.ticks["b"].value = False

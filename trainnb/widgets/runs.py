@@ -56,7 +56,7 @@ class Runs(View):
             sendable(str(path.relative_to(folder)) if path != folder else path.name): path for path in find_runs(folder)
         }
         self._histories = {name: History(RunDir(path).metrics) for name, path in self._paths.items()}
-        self._comparison = compare(self._paths, lambda name: self._histories[name].update().latest_scores())
+        self._comparison = compare(self._paths)
         logged = [name for name in self._paths if self._histories[name].path.is_file()]
         newest = sorted(logged, key=lambda name: self._histories[name].path.stat().st_mtime)[-4:]
         self._chosen = [name for name in logged if name in newest]
