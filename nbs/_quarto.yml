@@ -5,11 +5,17 @@ format:
   html:
     theme: cosmo
     toc: true
+    # Room for lines of 120 columns.
+    grid: {body-width: 1050px}
+    code-overflow: wrap
 
 website:
   title: trainnb
   search: true
+  page-navigation: true
   sidebar:
     style: docked
     collapse-level: 1
-    contents: auto
+
+# Written by tools/build-site.
+metadata-files: [sidebar.yml]
