@@ -99,7 +99,7 @@ def _for_preparing(site: Profile) -> Profile:
     changes = {"gpus_per_node": None, "sbatch_options": options, "hostfile": None}
     return site.model_copy(update={**changes, "scheduler": "none"} if site.hostfile else changes)
 
-
+# %% ../../nbs/api/submission.ipynb #ad20d404
 def make_request(
     recipe: Recipe, job: Job, after: Sequence[RunDir], *, prepare: bool = False, dry_run: bool = False
 ) -> tuple[SubmitRequest, bool]:
@@ -132,7 +132,7 @@ def make_request(
         recipe, job, site, run, layout, tuple(after), trains=not prepare, redo=prepare or bool(check.data)
     ), finished
 
-
+# %% ../../nbs/api/submission.ipynb #6c54a140
 _RETUNED = {"tf32": True, "loader_workers": "auto", "micro_batch_size": "auto"}
 """What presets have gained since 0.1. The command that queued a run then gives these now, and means the same run."""
 

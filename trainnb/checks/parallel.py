@@ -31,7 +31,7 @@ def divisors(*counts: int) -> list[int]:
 def _listed(sizes: list[int]) -> str:
     return ", ".join(map(str, sizes[:12]))
 
-
+# %% ../../nbs/checks/parallel.ipynb #e1b768be
 def _conflicts(job: Job) -> Iterator[Finding]:
     split, version = job.parallel.replica > 1, installed_version("torch")
     refused = {
@@ -55,7 +55,7 @@ def _conflicts(job: Job) -> Iterator[Finding]:
             "error", "parallel", f"parallel needs torch {oldest}, and this is {version}. Upgrade it, or use zero_stage."
         )
 
-
+# %% ../../nbs/checks/parallel.ipynb #29d1c5c4
 def _against_workers(job: Job, layout: Layout) -> Iterator[Finding]:
     wanted, workers = job.parallel, layout.workers
     there = f"the {workers} workers (nodes={layout.nodes} x processes={layout.processes})"
@@ -72,7 +72,7 @@ def _against_workers(job: Job, layout: Layout) -> Iterator[Finding]:
         message = f"With parallel.tensor={wanted.tensor} and processes={layout.processes}, a tensor group spans nodes."
         yield Finding("warning", "parallel.tensor", f"{message} It talks several times in each layer, so that is slow.")
 
-
+# %% ../../nbs/checks/parallel.ipynb #f3259ef7
 def _against_model(job: Job, config: Mapping[str, Any] | None) -> Iterator[Finding]:
     offered = None if config is None else job.task.splittable(config)
     for kind in (kind for kind in KINDS if getattr(job.parallel, kind) > 1):

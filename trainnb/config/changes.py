@@ -57,7 +57,7 @@ def _unknown(path: str, values: dict[str, Any]) -> TrainnbError:
     hint = f"Did you mean {' or '.join(same_leaf)}?" if same_leaf else suggest(path, known)
     return TrainnbError(f"A job has no field {path}. {hint}", field=path)
 
-
+# %% ../../nbs/config/changes.ipynb #ad4e57f3
 def _takes_only(annotation: Any, *containers: type) -> bool:
     options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
     return all(get_origin(option) in containers for option in options if option is not NoneType)
@@ -79,7 +79,7 @@ def _from_text(value: Any, annotation: Any, path: str) -> Any:
     except TrainnbError as error:
         raise TrainnbError(str(error), field=path) from None
 
-
+# %% ../../nbs/config/changes.ipynb #00571b9c
 def _set_inside(container: Any, keys: list[str], value: Any, path: str) -> Any:
     """A copy of a mapping, or of the list of phases, with `value` under `keys`."""
     if not keys:

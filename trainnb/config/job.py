@@ -31,16 +31,8 @@ from trainnb.config.sections import (
 )
 from .tracking import Tracking
 
-# %% ../../nbs/config/job.ipynb #7f246300
-Interval = Annotated[int, Field(ge=0)] | Literal["epoch"]
-_Settings = TypeVar("_Settings", bound=TaskSettings)
-
-
-class Job(Section):
-    """A training job. Make one with `trainnb.preset`, and a changed copy with `trainnb.change`."""
-
-    alternatives = (("epochs", "max_steps"), ("model", "architecture"))
-
+# %% ../../nbs/config/job.ipynb #6e4b2921
+class _Subject(Section):
     preset: str | None = setting(None, "The preset that the job began as; it names the run directory.", "execution")
     task: SerializeAsAny[TaskSettings]
     # The data counts towards identity by its content, so that it may move.
@@ -64,6 +56,28 @@ class Job(Section):
         None, "Default: `runs/<preset>-<hash of the identity>`.", "execution", location="path"
     )
 
+    @field_validator("task", mode="before")
+    @classmethod
+    def _settings_of_kind(cls, value: Any) -> Any:
+        return task_settings(value.get("kind")).model_validate(value) if isinstance(value, dict) else value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError("there is no such encoding. Usual ones are cp1252, cp1250, gb18030 and cp932") from None
+        return name or None
+
+    @field_validator("architecture")
+    @classmethod
+    def _as_it_is_saved(cls, value: Any) -> Any:
+        """With keys as text and tuples as lists, so that a job equals itself read back."""
+        return to_jsonable_python(value)
+
+# %% ../../nbs/config/job.ipynb #b2e3d774
+class _Learning(Section):
     global_batch_size: int = setting(32, "Examples in one update, over all workers.", ge=1)
     learning_rate: float = setting(5e-5, "The peak learning rate.", ge=0)
     epochs: float | None = setting(None, "Passes over the training split.", "length", gt=0)
@@ -77,6 +91,13 @@ class Job(Section):
     max_train_examples: int | None = setting(None, "Use only the first rows of the training split.", ge=1)
     max_eval_examples: int | None = setting(None, "Use only the first rows of each scored or predicted split.", ge=1)
 
+    @field_validator("freeze", mode="before")
+    @classmethod
+    def _null_is_nothing(cls, value: Any) -> Any:
+        return () if value is None else value
+
+# %% ../../nbs/config/job.ipynb #d4e55e81
+class _Execution(Section):
     nodes: int | None = setting(None, "Machines. Default: the allocation if inside one, else 1.", "execution", ge=1)
     processes: int | None = setting(None, "Workers on each machine. Default: one an accelerator.", "execution", ge=1)
     cluster: str | None = setting(None, "A site profile (YAML).", "execution", location="path")
@@ -105,6 +126,20 @@ class Job(Section):
     )
     hang_timeout_minutes: float = setting(30.0, "End a run that makes no progress for this long.", "execution", gt=0)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_zero_stage(cls, values: Any) -> Any:
+        """YAML 1.1, which papermill reads, turns `off` into false; a shell gives the stage as text."""
+        stage = values.get("zero_stage") if isinstance(values, dict) else None
+        if stage is False:
+            return {**values, "zero_stage": "off"}
+        return {**values, "zero_stage": int(stage)} if stage in ("0", "1", "2", "3") else values
+
+# %% ../../nbs/config/job.ipynb #7f246300
+Interval = Annotated[int, Field(ge=0)] | Literal["epoch"]
+
+
+class _Reporting(Section):
     log_every: int = setting(1, "Updates between lines of `metrics.jsonl`.", "execution", ge=1)
     eval_every: Interval = setting("epoch", "Updates between evaluations, or `epoch`; 0 for none.", "execution")
     checkpoint_every: Interval = setting(0, "Updates between checkpoints, or `epoch`; 0 for none.", "execution")
@@ -114,6 +149,8 @@ class Job(Section):
     dllogger: bool = setting(False, "Also write `dllogger.json`, in NVIDIA's format.", "execution")
     final_evaluation: bool = setting(True, "Score and predict when training ends.", "execution")
 
+# %% ../../nbs/config/job.ipynb #defe637f
+class _Lineage(Section):
     init_from: str | None = setting(None, "Start from the weights of this run or checkpoint.", location="path")
     branch_from: str | None = setting(
         None, "Go on from this checkpoint, with its step and optimizer state, under new settings.", location="path"
@@ -121,6 +158,15 @@ class Job(Section):
     later_phases: tuple[dict[str, Any], ...] = setting(
         (), "Phases that follow this one, each as the fields that differ, by dotted path. Moments carry over."
     )
+
+# %% ../../nbs/config/job.ipynb #480859dc
+_Settings = TypeVar("_Settings", bound=TaskSettings)
+
+
+class Job(_Lineage, _Reporting, _Execution, _Learning, _Subject):
+    """A training job. Make one with `trainnb.preset`, and a changed copy with `trainnb.change`."""
+
+    alternatives = (("epochs", "max_steps"), ("model", "architecture"))
 
     splits: Splits = Splits()
     lora: Lora = Lora()
@@ -132,40 +178,6 @@ class Job(Section):
     deepspeed: DeepSpeed = DeepSpeed()
     tracking: Tracking = Tracking()
     hooks: AttachedHooks = AttachedHooks()
-
-    @field_validator("task", mode="before")
-    @classmethod
-    def _settings_of_kind(cls, value: Any) -> Any:
-        return task_settings(value.get("kind")).model_validate(value) if isinstance(value, dict) else value
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, name: str | None) -> str | None:
-        try:
-            "a".encode(name or "utf-8")
-        except (LookupError, ValueError):
-            raise ValueError("there is no such encoding. Usual ones are cp1252, cp1250, gb18030 and cp932") from None
-        return name or None
-
-    @field_validator("freeze", mode="before")
-    @classmethod
-    def _null_is_nothing(cls, value: Any) -> Any:
-        return () if value is None else value
-
-    @field_validator("architecture")
-    @classmethod
-    def _as_it_is_saved(cls, value: Any) -> Any:
-        """With keys as text and tuples as lists, so that a job equals itself read back."""
-        return to_jsonable_python(value)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _spell_zero_stage(cls, values: Any) -> Any:
-        """YAML 1.1, which papermill reads, turns `off` into false; a shell gives the stage as text."""
-        stage = values.get("zero_stage") if isinstance(values, dict) else None
-        if stage is False:
-            return {**values, "zero_stage": "off"}
-        return {**values, "zero_stage": int(stage)} if stage in ("0", "1", "2", "3") else values
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -99,7 +99,7 @@ def _download(name: str, *patterns: str, field: str = "model") -> Path:
             field=field,
         ) from None
 
-
+# %% ../../nbs/data/hub.ipynb #a635fccb
 def _from_hub(name: str, *, weights: bool, field: str = "model") -> Path:
     folder = _cached(name)
     if folder is None or not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):

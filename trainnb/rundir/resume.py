@@ -44,7 +44,7 @@ def identity_record(job: Job, fingerprints: Mapping[str, str]) -> dict[str, Any]
     """What later attempts are compared with. `config.yaml` will not do, since users edit it."""
     return {"fingerprints": dict(fingerprints), "weights": _weights_mark(job), "job": job.model_dump(mode="json")}
 
-
+# %% ../../nbs/rundir/resume.ipynb #465bbad8
 def require_same_run(run: RunDir, job: Job, fingerprints: Mapping[str, str], total_steps: int) -> None:
     """Refuse a directory that holds anything but an earlier attempt at this job."""
     run.read_status()
@@ -92,7 +92,7 @@ def require_same_run(run: RunDir, job: Job, fingerprints: Mapping[str, str], tot
             field="max_steps" if job.max_steps is not None else "epochs",
         )
 
-
+# %% ../../nbs/rundir/resume.ipynb #0e72d115
 def has_ended(run: RunDir, job: Job, total_steps: int) -> bool:
     """Whether all that `job` asks for was done in this directory, whatever has become of the results."""
     status = run.read_status()

@@ -150,7 +150,7 @@ class _Attempt:
     warning: Failure | None = None
     """NCCL's warning that it has run out of memory. The exception that follows may not say so."""
 
-
+# %% ../../../nbs/analysis/logs/diagnosis.ipynb #41510334
 class Diagnosis:
     """Follows a log block by block."""
 

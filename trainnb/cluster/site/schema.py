@@ -106,10 +106,8 @@ RESERVED_OPTIONS = {
     **dict.fromkeys(("wait", "wrap", "test-only", "parsable"), "the arguments of submit"),
 }
 
-# %% ../../../nbs/cluster/site/schema.ipynb #82de6fde
-class Profile(Section):
-    """A site. Every field is optional."""
-
+# %% ../../../nbs/cluster/site/schema.ipynb #c52b85d7
+class _Scheduling(Section):
     scheduler: Literal["auto", "slurm", "none"] = _site(
         "auto", "`auto` is Slurm if the profile asks anything of it, or if `sbatch` is there and no hosts are named."
     )
@@ -132,6 +130,8 @@ class Profile(Section):
     requeue: bool = _site(True, "Restart by requeueing; `false` submits a new job, as does a refused requeue.")
     max_restarts: int = _site(3, "Give up after this many restarts in a row without a newer checkpoint.", ge=0)
 
+# %% ../../../nbs/cluster/site/schema.ipynb #65f36673
+class _Nodes(Section):
     setup: Lines = _site((), "Lines of shell to run first: modules, conda, a vendor's `set_env.sh`.")
     env: dict[str, Text] = _site({}, "Environment variables, taken literally. Only harmless ones are ever written.")
     python: Text | None = _site(None, "The interpreter on the nodes, after `setup`. Default: the one that submits.")
@@ -146,6 +146,8 @@ class Profile(Section):
     )
     threads: PositiveInt | None = _site(None, "Threads of each worker. Default: its share of the granted cores.")
 
+# %% ../../../nbs/cluster/site/schema.ipynb #2e07613b
+class _Hosts(Section):
     hostfile: Text | None = _site(None, "An MPI or DeepSpeed hostfile, for several machines without Slurm.", "path")
     launcher: Literal["torchrun", "deepspeed"] = _site(
         "torchrun", "What starts the workers on each host of a hostfile."
@@ -160,6 +162,10 @@ class Profile(Section):
 
     login: Text | None = _site(None, "An ssh destination, such as `me@login.hpc.org`, for a cluster that is not here.")
     remote_dir: Text | None = _site(None, "A folder there, shared with its nodes, for runs and for what is sent.")
+
+# %% ../../../nbs/cluster/site/schema.ipynb #3b15373d
+class Profile(_Hosts, _Nodes, _Scheduling):
+    """A site. Every field is optional."""
 
     withheld: Lines = _site((), "In a run's copy of a profile, the variables that were not written down.")
     withheld_from: Text | None = _site(None, "The profile that has them.", "path")

@@ -95,7 +95,7 @@ class Recipe:
         metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
         return json.dumps({**self.notebook, "cells": cells, "metadata": metadata}, indent=1, ensure_ascii=False)
 
-
+# %% ../../../nbs/cluster/submit/recipe.ipynb #b4a29065
 def read_recipe(source: str | os.PathLike[str]) -> Recipe:
     """The recipe in a file, or the one that ships under a bare name such as `tnews`."""
     path = Path(source).expanduser()

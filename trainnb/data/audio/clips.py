@@ -203,7 +203,7 @@ HEARD = np.dtype(
 )
 """What a scan finds out about a clip. Much of it is 0 for one that was not decoded."""
 
-
+# %% ../../../nbs/data/audio/clips.ipynb #d7f3bbf4
 @dataclass(frozen=True, eq=False)
 class Clips:
     """Some rows of an index, with what a scan found out about them."""

@@ -62,6 +62,44 @@ _BATCH = re.compile(rb"Total train batch size[^=]{0,80}= ([\d,]+)")
 _OTHER_BAR = re.compile(rb"[A-Za-z)] [^:]{0,60}: +\d+%\||(?:^| )[A-Z][a-z]+: +\d+%\|")
 
 
+class _ProgressBars:
+    """The bars of one training, by their totals."""
+
+    def __init__(self, *, parted: bool = False) -> None:
+        self.rows: dict[int, LogRows] = {}
+        self._elapsed: dict[int, float] = {}
+        self.followed = 0
+        """The total of the bar that was drawn after the latest entry."""
+        self.parted = parted
+        """Whether two entries have come without a bar between them."""
+
+    @property
+    def total(self) -> int:
+        """That of the training bar. Until an entry has shown which it is, it is the one that has run longest."""
+        return (not self.parted and self.followed) or max(self._elapsed, key=self._elapsed.__getitem__, default=0)
+
+    @property
+    def training(self) -> LogRows:
+        return self.rows.get(self.total) or LogRows()
+
+    def add(self, line: int, bar: re.Match[bytes]) -> tuple[int, int, float, float]:
+        """Note a bar, and give its step, its total, its clock and its seconds for one step."""
+        step, total = int(bar[1]), int(bar[2])
+        elapsed = float(sum(int(part) * 60**power for power, part in enumerate(reversed(bar[3].split(b":")))))
+        seconds = 1 / float(bar[4]) if bar[5] == b"it/s" else float(bar[4])
+        self.rows.setdefault(total, LogRows()).add(line, step, seconds)
+        self._elapsed[total] = elapsed
+        return step, total, elapsed, seconds
+
+
+def _add_later_steps(rows: LogRows, bar: LogRows) -> None:
+    """The bar may have gone on since the last entry."""
+    drawn = bar.columns()
+    for line, step, seconds in zip(*(drawn[name].tolist() for name in ("line", "step", "step_seconds")), strict=True):
+        if step > rows.step:
+            rows.add(int(line), step, seconds, updates=step - rows.step if len(rows) else 1)
+
+# %% ../../../../nbs/analysis/logs/formats/huggingface.ipynb #5d8dbd90
 class TrainerConsole(_Trainer, Reader):
     """Printed entries, placed by the progress bar."""
 
@@ -70,31 +108,17 @@ class TrainerConsole(_Trainer, Reader):
     def __init__(self, log_every: int | None = None) -> None:
         super().__init__()
         self._log_every, self._entries = log_every, 0
-        self._bars: dict[int, LogRows] = {}
-        """By their totals, as is how long each has run."""
-        self._elapsed: dict[int, float] = {}
-        self._followed = 0
-        """The total of the bar that was drawn after the latest entry."""
+        self._bars, self._counted = _ProgressBars(), LogRows()
         self._waiting: tuple[int, dict[str, str], float] | None = None
-        self._counted, self._parted = LogRows(), False
-
-    @property
-    def _total(self) -> int:
-        """That of the training bar. Until an entry has shown which it is, it is the one that has run longest."""
-        return (not self._parted and self._followed) or max(self._elapsed, key=self._elapsed.__getitem__, default=0)
-
-    @property
-    def _bar(self) -> LogRows:
-        return self._bars.get(self._total) or LogRows()
 
     @property
     def survived_line(self) -> int:
-        return max(self.rows.survived_line, self._bar.survived_line)
+        return max(self.rows.survived_line, self._bars.training.survived_line)
 
     def read(self, line: int, text: bytes) -> None:
         if batch := _BATCH.search(text):  # A training begins.
             self.format, self.facts.global_batch_size = "trainer_console", count(batch[1].replace(b",", b""))
-            self._bars, self._elapsed, self._followed, self._waiting = {}, {}, 0, None
+            self._bars, self._waiting = _ProgressBars(parted=self._bars.parted), None
             self.rows.new_launch()
         before, brace, entry = text.partition(b"{'")
         if (bar := _BAR.search(before)) and bar[4] != b"?" and not _OTHER_BAR.search(before):
@@ -108,12 +132,12 @@ class TrainerConsole(_Trainer, Reader):
     def _read_entry(self, line: int, values: dict[str, str], clock: float) -> None:
         step = first(values, "global_step", "step")
         if "loss" not in values:
-            if "train_runtime" in values or self._bars or step:
-                self._entry(line, step or max(self._bar.step, 0), values)
+            if "train_runtime" in values or self._bars.rows or step:
+                self._entry(line, step or max(self._bars.training.step, 0), values)
         elif step is not None:
             self._entry(line, step, values, clock=clock)
         elif self._waiting is None or self._waiting[1] != values:
-            self._parted |= self._waiting is not None
+            self._bars.parted |= self._waiting is not None
             self._waiting, self._entries = (line, values, clock), self._entries + 1
             self._counted.add(
                 line,
@@ -125,19 +149,15 @@ class TrainerConsole(_Trainer, Reader):
             )
 
     def _read_bar(self, line: int, bar: re.Match[bytes]) -> None:
-        step, total = int(bar[1]), int(bar[2])
-        elapsed = float(sum(int(part) * 60**power for power, part in enumerate(reversed(bar[3].split(b":")))))
-        seconds = 1 / float(bar[4]) if bar[5] == b"it/s" else float(bar[4])
-        self._bars.setdefault(total, LogRows()).add(line, step, seconds)
-        self._elapsed[total] = elapsed
+        step, total, elapsed, seconds = self._bars.add(line, bar)
         if self._waiting:
-            (line, values, _), self._waiting, self._followed = self._waiting, None, total
+            (line, values, _), self._waiting, self._bars.followed = self._waiting, None, total
             if elapsed < self.rows.clock or step < self.rows.step:
                 self.rows.new_launch()
             self._entry(line, step, values, nan if elapsed - self.rows.clock >= 20 else seconds, elapsed)
 
     def finish(self) -> None:
-        bar, self.facts.total_steps = self._bar, count(self._total)
+        bar, self.facts.total_steps = self._bars.training, count(self._bars.total)
         if self.format is None:
             return
         if not len(bar):
@@ -145,15 +165,10 @@ class TrainerConsole(_Trainer, Reader):
                 self.rows = self._counted
                 if not self._log_every:
                     self.facts.notes.append("The log has no step numbers; its entries are counted. Give log_every.")
-        elif self._parted:
+        elif self._bars.parted:
             self.rows = bar
             self.facts.notes.append("The losses were printed apart from the progress bar, so only the bar was read.")
         else:
-            drawn = bar.columns()
-            for line, step, seconds in zip(
-                *(drawn[name].tolist() for name in ("line", "step", "step_seconds")), strict=True
-            ):
-                if step > self.rows.step:  # The bar has gone on since the last entry.
-                    self.rows.add(int(line), step, seconds, updates=step - self.rows.step if len(self.rows) else 1)
+            _add_later_steps(self.rows, bar)
             if self._waiting:
                 self._entry(self._waiting[0], bar.step, self._waiting[1])
