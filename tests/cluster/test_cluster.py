@@ -36,12 +36,6 @@ TRAIN = "import sys, trainnb; trainnb.train(trainnb.load_job(sys.argv[1]))"
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with sandbox.cluster() as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
 def make_job(tiny_job):
     return lambda run_dir, **fields: tiny_job(
         run_dir, **{"max_steps": STEPS, "learning_rate": 2e-4, "eval_every": 0, **fields}

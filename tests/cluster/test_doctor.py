@@ -31,12 +31,6 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with sandbox.cluster() as started:
-        yield started
-
-
 def doctor(*arguments, **variables):
     """The findings by stage, and what went to standard error."""
     done = command("trainnb", "doctor", *arguments, "--json", env={**os.environ, **variables})

@@ -28,12 +28,6 @@ SECRET = "hunter2-Zq81xLm0Pa"
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with sandbox.cluster() as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
 def pythons(tmp_path_factory):
     """One with trainnb's requirements and without trainnb, and one with nothing."""
     folder = tmp_path_factory.mktemp("pythons")
