@@ -11,8 +11,7 @@ import uuid
 from typing import TYPE_CHECKING
 
 from .run import Run
-from .training import require_local, run_attempts
-from ..checks.report import check_job
+from .training import check_here, run_attempts
 from ..cluster.site.files import site_of
 from ..common.errors import RunFailed, RunStopped, TrainnbError
 from ..config.changes import change, require_job
@@ -41,8 +40,7 @@ def find_learning_rate(job: Job, *, steps: int = 100, lowest: float = 1e-7, high
     from trainnb.analysis.range_test import RangeTest
 
     occasion, beside = uuid.uuid4().hex, run_dir_of(require_job(job), {}).path.parent
-    check = check_job(change(range_test_job(job, steps, lowest, highest), run_dir=beside / f".range-{occasion[:8]}"))
-    require_local(job)
+    check = check_here(change(range_test_job(job, steps, lowest, highest), run_dir=beside / f".range-{occasion[:8]}"))
     check.require()
     if site_of(job).node_rank is not None and check.plan.nodes > 1:
         raise TrainnbError("A range test cannot span nodes that each run the notebook. Set nodes=1.", field="nodes")

@@ -124,14 +124,13 @@ class Check:
         }
 
     def __repr__(self) -> str:
-        return "\n".join(
-            [*(f"{name:<12}{value}" for name, value in describe(self, self.dry_run)), *map(str, self.findings)]
-        )
+        facts = [f"{name:<12}{value}" for name, value in describe(self, self.dry_run)]
+        return "\n".join([*facts, *map(str, self.findings)])
 
     def _repr_html_(self) -> str:
         return facts_html(describe(self, self.dry_run)) + findings_html(self.findings)
 
-
+# %% ../../nbs/checks/report.ipynb #8ec8642d
 def describe(check: Check, dry_run: DryRun | None = None) -> list[tuple[str, str]]:
     """The plan in words."""
     job, plan = check.job, check.plan
@@ -175,7 +174,62 @@ class _Findings(list[Finding]):
         except TrainnbError as error:
             self.add(findings_of(error, field), lenient=lenient)
 
+# %% ../../nbs/checks/report.ipynb #eab7cb33
+def _check_workers(job: Job, site: Profile, found: _Findings, *, planning: bool) -> Layout:
+    layout = Layout(job.nodes or 1, job.processes or 1)
+    of_site: Iterable[Finding] = ()
+    with found.catching("cluster"):
+        if site.login:
+            layout = Layout(layout.nodes, job.processes or site.accelerators or 1)
+        else:
+            layout = resolve_layout(job)
+            of_site = check_site(job, site, layout)
+        found.add(check_compile(job, accelerator=expects_accelerator(job)), lenient=planning)
+        found.add(check_machine(job, accelerator=expects_accelerator(job)), lenient=planning)
+        found.add([*of_site, check_loaders(job, layout, site)])
+    return layout
 
+
+def _read(job: Job, sized: Job, found: _Findings, *, planning: bool) -> tuple[dict[str, Any] | None, list[DataSummary]]:
+    """The model's configuration and each phase's data, as far as they can be read."""
+    config, data = job.architecture, []
+    with found.catching("model", lenient=planning):
+        config = model_config(job)
+    with found.catching("data", lenient=planning):
+        data = [task_data(phase).inspect(phase) for phase in phases(sized)]
+        found.add(finding for summary in data for finding in summary.findings)
+    if planning and not any(finding.field == "data" for finding in found):
+        found.add([Finding("warning", "data", "data is not set. Give the folder or file to train on: -p data PATH")])
+    return config, data
+
+# %% ../../nbs/checks/report.ipynb #a914ff0b
+def _check_history(check: Check) -> None:
+    """The runs that this one continues. One that has checkpoints of its own no longer needs the run it came from."""
+    require_same_run(check.run_dir, check.job, check.fingerprints, check.total_steps)
+    if name := check.run_dir.read_status().get("checkpoint"):
+        if check.job.freezes and not is_finished(check.run_dir, check.job, check.total_steps):
+            require_base(check.job, Checkpoint.open(check.run_dir.checkpoints / name))
+        return
+    if check.job.init_from:
+        starting_weights(check.job)
+    if (point := branch_point(check.job)) and point.step > check.total_steps:
+        message = (
+            f"branch_from is at update {point.step}, beyond this job's {check.total_steps}. Steps count on from it."
+        )
+        raise TrainnbError(message, field="branch_from")
+    if start := point or (Checkpoint.open(Path(check.job.init_from)) if check.job.init_from else None):
+        require_same_tuning(check.job, start, "branch_from" if point else "init_from")
+        require_base(check.job, start)
+
+
+def _check_run_dir(check: Check, found: _Findings) -> None:
+    if check.storage:
+        found.add([check_disk(check.job, check.storage, check.run_dir if check.data else None)])
+    if check.data:
+        with found.catching("run_dir"):
+            _check_history(check)
+
+# %% ../../nbs/checks/report.ipynb #acad7f2a
 def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None) -> Check:
     """Check `job`. Without `read_data` only its settings are, which is instant.
 
@@ -188,28 +242,13 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
         found.add([check_elsewhere(*elsewhere[0], site)])
         read_data = False
     planning = not read_data or not (job.data or job.sample or job.task.own_data())
-    layout, config, deepspeed = Layout(job.nodes or 1, job.processes or 1), job.architecture, None
-    data: list[DataSummary] = []
     # What a worker would settle for itself on this device, so that a task that cannot do it says so now.
     sized = job.model_copy(update={"fixed_shapes": True}) if job.device == "hpu" and job.fixed_shapes is None else job
-    with found.catching("cluster"):
-        layout = Layout(layout.nodes, job.processes or site.accelerators or 1) if site.login else resolve_layout(job)
-        found.add(check_compile(job, accelerator=expects_accelerator(job)), lenient=planning)
-        found.add(check_machine(job, accelerator=expects_accelerator(job)), lenient=planning)
-        found.add([*([] if site.login else check_site(job, site, layout)), check_loaders(job, layout, site)])
+    layout = _check_workers(job, site, found, planning=planning)
     with found.catching("splits.stratify"):
         check_stratify(job)
-    if read_data:
-        with found.catching("model", lenient=planning):
-            config = model_config(job)
-        with found.catching("data", lenient=planning):
-            data = [task_data(phase).inspect(phase) for phase in phases(sized)]
-            found.add(finding for summary in data for finding in summary.findings)
-        if planning and not any(finding.field == "data" for finding in found):
-            found.add(
-                [Finding("warning", "data", "data is not set. Give the folder or file to train on: -p data PATH")]
-            )
-    memory, costs = None, optional_task_module(job.task.kind, "memory")
+    config, data = _read(job, sized, found, planning=planning) if read_data else (job.architecture, [])
+    memory, deepspeed, costs = None, None, optional_task_module(job.task.kind, "memory")
     if data and (config := data[0].config or config):
         config = config | data[0].sizes
     found.add(check_parallel(job, layout, config))
@@ -229,31 +268,9 @@ def check_job(job: Job, *, read_data: bool = True, auto_limit: int | None = None
     with found.catching("deepspeed"):
         deepspeed = deepspeed_config(job, plan, model_width(config))
     check = Check(job, plan, (), deepspeed, tuple(data), memory, storage, config if read_data else None)
-    if storage and not site.login:
-        found.add([check_disk(job, storage, check.run_dir if data else None)])
-    if data and not site.login:
-        with found.catching("run_dir"):
-            _check_history(check)
+    if not site.login:
+        _check_run_dir(check, found)
     with found.catching("hooks.code"):
         found.add(check_hooks_code(job, check.run_dir if data else None) if read_data else ())
     order = ("error", "warning", "note")
     return replace(check, findings=tuple(sorted(found, key=lambda finding: order.index(finding.level))))
-
-
-def _check_history(check: Check) -> None:
-    """The runs that this one continues. One that has checkpoints of its own no longer needs the run it came from."""
-    require_same_run(check.run_dir, check.job, check.fingerprints, check.total_steps)
-    if name := check.run_dir.read_status().get("checkpoint"):
-        if check.job.freezes and not is_finished(check.run_dir, check.job, check.total_steps):
-            require_base(check.job, Checkpoint.open(check.run_dir.checkpoints / name))
-        return
-    if check.job.init_from:
-        starting_weights(check.job)
-    if (point := branch_point(check.job)) and point.step > check.total_steps:
-        message = (
-            f"branch_from is at update {point.step}, beyond this job's {check.total_steps}. Steps count on from it."
-        )
-        raise TrainnbError(message, field="branch_from")
-    if start := point or (Checkpoint.open(Path(check.job.init_from)) if check.job.init_from else None):
-        require_same_tuning(check.job, start, "branch_from" if point else "init_from")
-        require_base(check.job, start)

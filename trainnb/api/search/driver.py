@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from ..progress import tell
 from ..remote import host_suffix
-from .loop import Supervisor, trial_parameters
+from .loop import Follower, SearchFolder, Starter, Supervisor, trial_parameters
 from trainnb.api.search.space import (
     Point,
     Range,
@@ -154,7 +154,9 @@ def search(
     try:
         record = _open_record(folder, new)
         tell(f"Searching in {folder}. If this is interrupted, its trials train on, and the same command adopts them.")
-        Supervisor(recipe, parameters, job, fitted, folder, record, prune, usable[0]).drive(trials, max_parallel)
+        state = SearchFolder(folder, record)
+        starter, follower = Starter(state, recipe, parameters, usable[0]), Follower(state, job, fitted, prune=prune)
+        Supervisor(state, starter, follower, fitted, job.seed).drive(trials, max_parallel)
     finally:
         lock.release()
     if len(record.trials) < trials and not cancel_marker(folder).exists():

@@ -18,8 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...api.run import Run
-from ...api.training import require_local, train
-from ...checks.report import check_job
+from ...api.training import check_here, train
 from ...cluster.submit.status import is_active
 from ...common.errors import RunFailed, RunStopped, TrainnbError
 from ...config.files import load_job, save_job
@@ -45,8 +44,7 @@ def child(job_file: str, message_file: str) -> None:
 
 def train_in_background(job: Job, started: Callable[[Run], None]) -> None:
     """Train `job`, calling `started` once there is a run to watch. This waits for its end, so call it in a thread."""
-    require_local(job)
-    check = check_job(job)
+    check = check_here(job)
     check.require()
     files = check.run_dir
     if is_active(files):
