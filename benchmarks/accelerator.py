@@ -6,6 +6,15 @@ For each task it compares loss and gradients with the stock model's, kills and r
 transformers' Trainer, with and without `compile`. Weights, data and tokenizers are made up, so it needs no network,
 and trainnb need not be installed. FILE is rewritten after every stage. The exit code is 1 if a case failed or ran out
 of time.
+
+It needs a GPU with bf16 and about 24 GB, 12 GB in the temporary folder, and trainnb's requirements with soundfile and
+soxr. --small takes tiny models and runs on a CPU; its speeds mean nothing. A case fails at a stage if:
+
+    gradients   an error against the stock model, in fp32 or bf16, is over its limit; FILE has both
+    trainnb     a loss that the resume repeats changes at all on a CPU, or by over 0.2% on a GPU. That margin for
+                rounding could hide a lost optimizer state
+    trainer     the Trainer raises an error
+    compiled    the second epoch's mean loss is 5% off the plain run's
 """
 
 import argparse

@@ -29,6 +29,7 @@ HOMES = {
     "widgets.editor.editor": "Editor",
     "widgets.runs": "Runs",
 }
+EVENTS = ("Event", "EvaluationEvent", "EndEvent")
 
 
 def table(heading):
@@ -54,6 +55,7 @@ def test_the_names():
 
 def test_the_attributes():
     owners = {name: getattr(import_module(f"trainnb.{home}"), name) for home, name in HOMES.items()}
+    owners |= {name: getattr(import_module("trainnb.hooks.events"), name) for name in EVENTS}
     owners |= {"Throughput": trainnb.throughput(None), "TrainnbError": trainnb.TrainnbError("")}
     for (kind,), attributes in table("Attributes"):
         owner = owners[kind] if kind in owners else getattr(trainnb, kind)
