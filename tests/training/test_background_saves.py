@@ -28,8 +28,8 @@ from trainnb.training.state import TrainState
 @pytest.fixture
 def disk(monkeypatch):
     """Nothing is written until this event is set."""
-    ready, begin = threading.Event(), writer.BackgroundWriter._begin
-    monkeypatch.setattr(writer.BackgroundWriter, "_begin", lambda *given: ready.wait(60) and begin(*given))
+    ready, begin = threading.Event(), writer._FileSequence.begin
+    monkeypatch.setattr(writer._FileSequence, "begin", lambda *given: ready.wait(60) and begin(*given))
     yield ready
     ready.set()
 

@@ -9,6 +9,7 @@ __all__ = ['Replay']
 import io
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,21 +22,94 @@ from torch import Tensor, nn
 from ..common.errors import TrainnbError
 from ..config.job import Job
 from ..data.order import Indices, derive_seed
+from ..hooks.base import Hooks
 from ..rundir.checkpoints import Checkpoint
-from ..tasks.base import Batch, seed_globals
-from .batches import MicroBatch, StepDataset
+from ..tasks.base import Batch, Task, seed_globals
+from .batches import Phase, StepDataset
 from .checkpoint.start import StoredWeights, load_buffers
 from .engines.ddp import TorchEngine
 from .hooks.runner import HookRunner, load_hooks
-from .runtime.devices import select_device, settle
+from .runtime.devices import Device, select_device, settle
 from .runtime.distributed import DistContext
 from .setup import make_phases
+
+# %% ../../nbs/training/replay.ipynb #609968f7
+class _Batches:
+    """What the `replicas` were given for update number `step`."""
+
+    def __init__(self, phase: Phase, step: int, replicas: int) -> None:
+        self._split, self._step = phase.task.splits["train"], step
+        self._datasets = [StepDataset(phase, DistContext(rank, replicas)) for rank in range(replicas)]
+
+    @cached_property
+    def rows(self) -> Indices:
+        return np.concatenate([part for steps in self._datasets for part in steps.parts(steps.rows(self._step))])
+
+    @cached_property
+    def by_worker(self) -> list[list[Batch]]:
+        return [[item.batch for item in steps[self._step] if len(item.rows)] for steps in self._datasets]
+
+    def batch_of(self, rows: Indices) -> Batch:
+        return self._split.batch(rows, self._datasets[0].seed(self._step))
 
 # %% ../../nbs/training/replay.ipynb #7c6a94ba
 class _Engine(TorchEngine):
     _named_attention = True
 
 
+@dataclass(eq=False)
+class _Weights:
+    """The weights that come nearest to those after `wanted` updates."""
+
+    job: Job
+    task: Task
+    device: Device
+    hooks: Hooks | None
+    wanted: int
+    find_checkpoint: Callable[[], Checkpoint | None]
+    tell: Callable[[str], None]
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        return self.find_checkpoint()
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    @property
+    def staleness(self) -> str | None:
+        if self.step == self.wanted:
+            return None
+        which = f"those after update {self.step:,}" if self.step else "the first ones"
+        return (
+            f"The weights are {which}, older than those that update {self.wanted + 1:,} was made with, since no later "
+            "checkpoint before it is kept. The rows and the batch are exact, but the loss is not the logged one."
+        )
+
+    @cached_property
+    def engine(self) -> TorchEngine:
+        if self.staleness:
+            self.tell(f"Warning: {self.staleness}")
+        weights = StoredWeights(self.task, self.job, checkpoint := self.checkpoint)
+        engine = _Engine(self.task, self.job, self.device, weights)
+        load_buffers(engine, weights, self.tell)
+        if checkpoint and checkpoint.path != Path(self.job.branch_from or ""):
+            HookRunner(self.hooks).load(checkpoint.state["progress"].get("hooks"))
+        engine.model.train()
+        return engine
+
+# %% ../../nbs/training/replay.ipynb #a4753f1b
+def _unsharded(job: Job) -> Job:
+    return job.model_copy(update={"zero_stage": "off", "parallel": type(job.parallel)(), "compile": False})
+
+
+def _phase_of(phases: list[Phase], step: int) -> Phase:
+    if not 1 <= step <= phases[-1].end:
+        raise TrainnbError(f"step={step}: this job's updates are numbered from 1 to {phases[-1].end:,}.")
+    return next(phase for phase in phases if step <= phase.end)
+
+# %% ../../nbs/training/replay.ipynb #d7e4d4f7
 class Replay:
     """Update number `step` of a job whose run is in `folder`, and had these `workers`."""
 
@@ -51,94 +125,53 @@ class Replay:
         tell: Callable[[str], None],
     ) -> None:
         self.step = step
-        self._find_checkpoint, self._tell = find_checkpoint, tell
-        self._device = select_device("cpu" if job.device == "cpu" else "auto", 0)
-        whole = {"zero_stage": "off", "parallel": type(job.parallel)(), "compile": False}
-        self._job = settle(job, self._device).model_copy(update=whole)
-        self._hooks, self._replicas = load_hooks(self._job), max(1, workers // job.parallel.replica)
+        device = select_device("cpu" if job.device == "cpu" else "auto", 0)
+        self._job = _unsharded(settle(job, device))
+        hooks, replicas = load_hooks(self._job), max(1, workers // job.parallel.replica)
         # A built-in task prints which weights are new, which a checkpoint's are not.
         with nullcontext() if job.task.runs_user_code else redirect_stdout(io.StringIO()):
-            self._phases = make_phases(self._job, folder, self._replicas, micro_batch_sizes, self._hooks)
-        if not 1 <= step <= self._phases[-1].end:
-            raise TrainnbError(f"step={step}: this job's updates are numbered from 1 to {self._phases[-1].end:,}.")
-        self._phase = next(phase for phase in self._phases if step <= phase.end)
-        self._steps = [StepDataset(self._phase, DistContext(rank, self._replicas)) for rank in range(self._replicas)]
-
-    @cached_property
-    def _rows(self) -> Indices:
-        return np.concatenate([part for steps in self._steps for part in steps.parts(steps.rows(self.step))])
+            phases = make_phases(self._job, folder, replicas, micro_batch_sizes, hooks)
+        self._phase = _phase_of(phases, step)
+        self._update = _Batches(self._phase, step, replicas)
+        self._weights = _Weights(self._job, phases[0].task, device, hooks, step - 1, find_checkpoint, tell)
 
     @cached_property
     def rows(self) -> pd.DataFrame:
         """The update's examples, in the order of `batch`. The index is the row's number in the training split."""
-        return pd.DataFrame(self._phase.task.examples(self._rows), index=pd.Index(self._rows, name="row"))
-
-    @cached_property
-    def _micro_batches(self) -> list[list[MicroBatch]]:
-        return [[item for item in steps[self.step] if len(item.rows)] for steps in self._steps]
-
-    def _batch_of(self, rows: Indices) -> Batch:
-        return self._phase.task.splits["train"].batch(rows, self._steps[0].seed(self.step))
+        rows = self._update.rows
+        return pd.DataFrame(self._phase.task.examples(rows), index=pd.Index(rows, name="row"))
 
     @cached_property
     def batch(self) -> dict[str, Any]:
         """All of `rows` as one input of the task's loss, on the host."""
-        every = [item.batch for share in self._micro_batches for item in share]
-        return (every[0] if len(every) == 1 else self._batch_of(self._rows)).inputs
-
-    @cached_property
-    def _checkpoint(self) -> Checkpoint | None:
-        return self._find_checkpoint()
+        every = [batch for share in self._update.by_worker for batch in share]
+        return (every[0] if len(every) == 1 else self._update.batch_of(self._update.rows)).inputs
 
     @property
     def weights_step(self) -> int:
         """How many updates the weights have had. The update itself was made with `step - 1`."""
-        return self._checkpoint.step if self._checkpoint else 0
-
-    @property
-    def _staleness(self) -> str | None:
-        if self.weights_step == self.step - 1:
-            return None
-        which = f"those after update {self.weights_step:,}" if self.weights_step else "the first ones"
-        return (
-            f"The weights are {which}, older than those that update {self.step:,} was made with, since no later "
-            "checkpoint before it is kept. The rows and the batch are exact, but the loss is not the logged one."
-        )
-
-    @cached_property
-    def _engine(self) -> TorchEngine:
-        if self._staleness:
-            self._tell(f"Warning: {self._staleness}")
-        task, checkpoint = self._phases[0].task, self._checkpoint
-        weights = StoredWeights(task, self._job, checkpoint)
-        engine = _Engine(task, self._job, self._device, weights)
-        load_buffers(engine, weights, self._tell)
-        if checkpoint and checkpoint.path != Path(self._job.branch_from or ""):
-            HookRunner(self._hooks).load(checkpoint.state["progress"].get("hooks"))
-        engine.model.train()
-        return engine
+        return self._weights.step
 
     @property
     def model(self) -> nn.Module:
         """The torch module, in training mode, with the weights of the last checkpoint before the step."""
-        return self._engine.model
+        return self._weights.engine.model
 
     def _share(self, batch: Batch, counts: dict[str, float]) -> Tensor:
         task = self._phase.task
-        sums = self._engine.forward(task.loss, batch.inputs)
-        return torch.stack(
-            [sums[term] * weight / (counts[term] or 1) for term, weight in task.loss_weights.items()]
-        ).sum()
+        sums = self._weights.engine.forward(task.loss, batch.inputs)
+        shares = [sums[term] * weight / (counts[term] or 1) for term, weight in task.loss_weights.items()]
+        return torch.stack(shares).sum()
 
     def loss(self) -> Tensor:
         """The update's loss, ready for `backward`. Under `torch.no_grad()` it takes one micro-batch's memory."""
-        every = [item.batch for share in self._micro_batches for item in share]
+        every = [batch for share in self._update.by_worker for batch in share]
         counts = {term: sum(batch.targets[term] for batch in every) for term in self._phase.task.loss_weights}
-        self._engine  # noqa: B018  Building it draws random numbers.
+        self._weights.engine  # noqa: B018  Building it draws random numbers.
         shares = []
-        for rank, items in enumerate(self._micro_batches):
+        for rank, batches in enumerate(self._update.by_worker):
             seed_globals(derive_seed(self._job.seed, "dropout", self.step, rank))
-            shares += [self._share(item.batch, counts) for item in items]
+            shares += [self._share(batch, counts) for batch in batches]
         return torch.stack(shares).sum()
 
     def row_losses(self) -> pd.DataFrame:
@@ -147,11 +180,12 @@ class Replay:
         self.model.eval()
         try:
             with torch.no_grad():
-                batches = map(self._batch_of, self._rows[:, None])
+                batches = map(self._update.batch_of, self._update.rows[:, None])
                 losses = [self._share(batch, batch.targets).item() for batch in batches]
         finally:
             self.model.train(training)
         return self.rows.assign(loss=losses).sort_values("loss", ascending=False, na_position="first")
 
     def __repr__(self) -> str:
-        return f"Update {self.step:,}, of {len(self._rows):,} rows. {self._staleness or 'The weights are exact.'}"
+        weights = self._weights.staleness or "The weights are exact."
+        return f"Update {self.step:,}, of {len(self._update.rows):,} rows. {weights}"

@@ -143,7 +143,7 @@ def _write_mistakes(run: RunDir, trainer: Trainer, results: dict[str, Evaluation
     write_atomically(run.mistakes, (to_json({"split": split, **row}) for split in found for row in found[split] or ()))
     return [run.mistakes.name]
 
-
+# %% ../../nbs/training/results.ipynb #e247504b
 def _summary(run: RunDir, trainer: Trainer, results: dict[str, Evaluation], step: int) -> dict[str, Any]:
     state, scores = trainer.state, {split: result.scores for split, result in results.items() if result.scores}
     return {
@@ -163,7 +163,7 @@ def _summary(run: RunDir, trainer: Trainer, results: dict[str, Evaluation], step
         "dropped": read_json(run.data).get("dropped", {}),
     }
 
-
+# %% ../../nbs/training/results.ipynb #df57d425
 def finish(run: RunDir, trainer: Trainer) -> None:
     """Score, predict and export. Every worker calls it once training has ended."""
     trainer.logger.write_status(activity="saving")

@@ -73,21 +73,63 @@ def _flush(run: RunDir, dist: DistContext, name: str, writer: BackgroundWriter) 
         paths += [root / name / "state.json", root / name, root, run.metrics, run.config, run.data]
     _together(dist, "a checkpoint", root, lambda: list(map(flush_to_disk, paths)))
 
-# %% ../../../nbs/training/checkpoint/manager.ipynb #acdd72a4
+# %% ../../../nbs/training/checkpoint/manager.ipynb #0cbb7109
 _PATIENCE_SECONDS = 60
 
 
+class _Background:
+    """The work that a save leaves for later."""
+
+    def __init__(self, heartbeat: Callable[[], None]) -> None:
+        self.thread, self.heartbeat = ThreadPoolExecutor(1), heartbeat
+        self.writer: BackgroundWriter | None = None
+        self.pending: list[Future[None]] = []
+
+    def then(self, work: Callable[..., None], *arguments: Any) -> None:
+        """Do `work` in the background, if all that is before it there succeeds."""
+        earlier = self.pending[-1:]
+
+        def follow() -> None:
+            for future in earlier:
+                future.result()
+            work(*arguments)
+
+        self.pending.append(self.thread.submit(follow))
+
+    def release(self) -> None:
+        """Take back the tensors that the writer has borrowed, and raise what has gone wrong so far."""
+        if self.writer:
+            self.writer.release()
+        while self.pending and self.pending[0].done():
+            self.pending.pop(0).result()
+
+    def wait_for(self, future: Future[None]) -> None:
+        if self.writer:
+            self.writer.drain()
+        future.result()
+        self.heartbeat()
+
+    def wait(self) -> None:
+        while self.pending:
+            self.wait_for(self.pending.pop(0))
+
+    def salvage(self) -> None:
+        """Wait for as long as the writer makes progress."""
+        while self.pending and self.writer:
+            done = self.writer.pieces_done
+            if not wait(self.pending, _PATIENCE_SECONDS).not_done or self.writer.pieces_done == done:
+                return
+
+# %% ../../../nbs/training/checkpoint/manager.ipynb #5b1b643f
 class CheckpointManager:
     """Makes one run's checkpoints. Every worker makes the same calls."""
 
     def __init__(self, run: RunDir, job: Job, engine: Engine, dist: DistContext, heartbeat: Callable[[], None]) -> None:
         self.run, self.job, self.engine, self.dist, self.heartbeat = run, job, engine, dist, heartbeat
-        self.background, self.background_dist = ThreadPoolExecutor(1), dist
+        self.background, self.background_dist = _Background(heartbeat), dist
         if dist.world_size > 1:
             timeout = timedelta(minutes=job.hang_timeout_minutes + 10)
             self.background_dist = replace(dist, group=torch.distributed.new_group(backend="gloo", timeout=timeout))
-        self.writer: BackgroundWriter | None = None
-        self.pending: list[Future[None]] = []
         self.pinned_bytes = 0
         """What earlier saves have left with torch's allocator, for later ones."""
         self.saved_at = time.monotonic()
@@ -100,7 +142,7 @@ class CheckpointManager:
     @property
     def holds_update(self) -> bool:
         """Whether `before_update` may take time."""
-        return self.writer is not None and self.writer.borrows
+        return self.background.writer is not None and self.background.writer.borrows
 
     def save(self, state: TrainState, score: float | None, *, resumable: bool, overlap: bool = True) -> None:
         """Begin a checkpoint. Without `overlap` it makes no copy, and is committed on return."""
@@ -114,24 +156,21 @@ class CheckpointManager:
         stream = not overlap or not has_room(files.bytes_to_copy - self.pinned_bytes)
         if not stream and self.engine.device.kind == "cuda":
             self.pinned_bytes = max(self.pinned_bytes, files.bytes_to_copy)
-        self.writer = writer = BackgroundWriter(self.engine.device.torch, self.heartbeat)
+        self.background.writer = writer = BackgroundWriter(self.engine.device.torch, self.heartbeat)
         files.hand_over(writer, folder, stream=stream)
         record = {"progress": asdict(state), "score": score, **self.engine.about_base}
         record |= {"stateless_optimizer": True} if resumable and self.engine.moments == () else {}
-        self._then(_commit, self.run, self.background_dist, name, record, files, writer)
-        self._then(_flush, self.run, self.background_dist, name, writer)
-        self._then(self._prune)
+        self.background.then(_commit, self.run, self.background_dist, name, record, files, writer)
+        self.background.then(_flush, self.run, self.background_dist, name, writer)
+        self.background.then(self._prune)
         if not overlap:
-            self._wait_for(self.pending[0])
+            self.background.wait_for(self.background.pending[0])
         if resumable:
             self.saved_at = time.monotonic()
 
     def before_update(self) -> None:
         """To be called before the weights or the moments change. Raises what has gone wrong in the background."""
-        if self.writer:
-            self.writer.release()
-        while self.pending and self.pending[0].done():
-            self.pending.pop(0).result()
+        self.background.release()
 
     def add_score(self, state: TrainState, score: float | None) -> None:
         """Note an evaluation in the checkpoint that was saved just before it."""
@@ -142,41 +181,20 @@ class CheckpointManager:
             with writing(f"the checkpoint {name}", root):
                 amend(Checkpoint.open(root / before), name, {"progress": asdict(state), "score": score})
                 self.run.update_status(checkpoint=name)
-        self._then(self._prune)
+        self.background.then(self._prune)
 
     def wait(self) -> None:
         """Wait until the last checkpoint is on disk, and the old ones are gone."""
-        while self.pending:
-            self._wait_for(self.pending.pop(0))
+        self.background.wait()
 
     def salvage(self) -> None:
         """Let a checkpoint that is on its way be committed before a failed run ends. Another worker may be stuck."""
-        while self.pending and self.writer:
-            done = self.writer.pieces_done
-            if not wait(self.pending, _PATIENCE_SECONDS).not_done or self.writer.pieces_done == done:
-                return
-
-    def _then(self, work: Callable[..., None], *arguments: Any) -> None:
-        """Do `work` in the background, if all that is before it there succeeds."""
-        earlier = self.pending[-1:]
-
-        def follow() -> None:
-            for future in earlier:
-                future.result()
-            work(*arguments)
-
-        self.pending.append(self.background.submit(follow))
+        self.background.salvage()
 
     def _prune(self) -> None:
         if self.dist.is_main:
             with writing("a checkpoint", self.run.checkpoints):
                 prune(self.run.checkpoints, self.job)
-
-    def _wait_for(self, future: Future[None]) -> None:
-        if self.writer:
-            self.writer.drain()
-        future.result()
-        self.heartbeat()
 
 # %% ../../../nbs/training/checkpoint/manager.ipynb #6deabe37
 def restore(engine: Engine, checkpoint: Checkpoint) -> TrainState:

@@ -61,6 +61,63 @@ class _HashedFile:
         self.digest.update(content)
         self.size += self.file.write(content)
 
+# %% ../../../nbs/training/checkpoint/writer.ipynb #e4eafec8
+class _HostCopies:
+    def __init__(self) -> None:
+        self._spare: dict[bool, Tensor] = {}
+
+    def copy(self, piece: _Piece) -> None:
+        if (source := piece.data) is None:
+            return
+        pinned, size = source.is_cuda, len(source)
+        if len(self._spare.get(pinned, ())) < size:
+            self._spare[pinned] = _new_block(pinned=pinned)
+        target, self._spare[pinned] = self._spare[pinned][:size], self._spare[pinned][size:]
+        # On the stream that trains, so the next update is queued behind it.
+        piece.data = target.copy_(source, non_blocking=pinned)
+        if pinned:
+            piece.copied = torch.cuda.Event(blocking=True)
+            piece.copied.record()
+
+    def drop_spare(self) -> None:
+        """Let go of the unused rest, so that a block is freed with its last piece."""
+        self._spare.clear()
+
+# %% ../../../nbs/training/checkpoint/writer.ipynb #784cb452
+class _FileSequence:
+    def __init__(self) -> None:
+        self.files: list[_HashedFile] = []
+        self.error: Exception | None = None
+
+    def attempt(self, work: Callable[..., None], *arguments: Any) -> None:
+        try:
+            work(*arguments)
+        except Exception as error:
+            self.error = self.error or error
+
+    def begin(self, path: Path, header: bytes) -> None:
+        self.close()
+        if not self.error:
+            self.files.append(_HashedFile(path))
+            self.files[-1].write(header)
+
+    def write(self, piece: _Piece) -> None:
+        with piece.lock:
+            try:
+                if piece.data is not None and not self.error:
+                    if piece.copied:
+                        piece.copied.synchronize()
+                    self.files[-1].write(piece.data.numpy())
+            finally:
+                piece.data = None
+
+    def close(self) -> None:
+        try:
+            if self.files:
+                self.files[-1].file.close()
+        except OSError as error:  # A network file system may report a full disk only now.
+            self.error = self.error or error
+
 # %% ../../../nbs/training/checkpoint/writer.ipynb #3b3122de
 class BackgroundWriter:
     """Writes files one after the other. Only `result` may be called from another thread than the one that made it."""
@@ -72,9 +129,7 @@ class BackgroundWriter:
         self._thread = ThreadPoolExecutor(1, initializer=choose_device)
         self._queue: deque[Future[None]] = deque()
         self._borrowed: list[_Piece] = []
-        self._spare: dict[bool, Tensor] = {}
-        self._files: list[_HashedFile] = []
-        self._error: Exception | None = None
+        self._copies, self._disk = _HostCopies(), _FileSequence()
         self.pieces_done = 0
 
     @property
@@ -90,7 +145,7 @@ class BackgroundWriter:
 
     def begin(self, path: Path, header: bytes) -> None:
         """What is added from now on goes to `path`, after `header`."""
-        self._submit(self._begin, path, header)
+        self._submit(self._disk.begin, path, header)
 
     def add(self, tensor: Tensor, *, borrow: bool) -> None:
         """With `borrow`, a tensor on the host must stay as it is until `release` or `drain`."""
@@ -99,13 +154,13 @@ class BackgroundWriter:
             if borrow and data.is_cpu:
                 self._borrowed.append(piece)
             else:
-                self._copy(piece)
-            self._submit(self._write, piece)
+                self._copies.copy(piece)
+            self._submit(self._disk.write, piece)
 
     def end(self) -> None:
         """Nothing more is added."""
-        self._spare.clear()
-        self._ended = self._thread.submit(self._close)
+        self._copies.drop_spare()
+        self._ended = self._thread.submit(self._disk.close)
         self._queue.append(self._ended)
         self._thread.shutdown(wait=False)
 
@@ -117,8 +172,8 @@ class BackgroundWriter:
             return self.drain()
         for piece in reversed(left):
             with piece.lock:
-                self._copy(piece)
-        self._spare.clear()
+                self._copies.copy(piece)
+        self._copies.drop_spare()
 
     def drain(self, *, leave_block: bool = False) -> None:
         """Wait until all that was added is written, or all but a block's worth."""
@@ -131,52 +186,13 @@ class BackgroundWriter:
     def result(self) -> dict[str, dict[str, Any]]:
         """Wait for the end, and give each file's size and hash."""
         self._ended.result()
-        if self._error:
-            raise self._error
-        return {file.path.name: {"bytes": file.size, "xxh3": file.digest.hexdigest()} for file in self._files}
-
-    def _copy(self, piece: _Piece) -> None:
-        if (source := piece.data) is None:
-            return
-        pinned, size = source.is_cuda, len(source)
-        if len(self._spare.get(pinned, ())) < size:
-            self._spare[pinned] = _new_block(pinned=pinned)
-        target, self._spare[pinned] = self._spare[pinned][:size], self._spare[pinned][size:]
-        # On the stream that trains, so the next update is queued behind it.
-        piece.data = target.copy_(source, non_blocking=pinned)
-        if pinned:
-            piece.copied = torch.cuda.Event(blocking=True)
-            piece.copied.record()
+        if self._disk.error:
+            raise self._disk.error
+        return {file.path.name: {"bytes": file.size, "xxh3": file.digest.hexdigest()} for file in self._disk.files}
 
     def _submit(self, work: Callable[..., None], *arguments: Any) -> None:
         def attempt() -> None:
-            try:
-                work(*arguments)
-            except Exception as error:
-                self._error = self._error or error
+            self._disk.attempt(work, *arguments)
             self.pieces_done += 1
 
         self._queue.append(self._thread.submit(attempt))
-
-    def _begin(self, path: Path, header: bytes) -> None:
-        self._close()
-        if not self._error:
-            self._files.append(_HashedFile(path))
-            self._files[-1].write(header)
-
-    def _write(self, piece: _Piece) -> None:
-        with piece.lock:
-            try:
-                if piece.data is not None and not self._error:
-                    if piece.copied:
-                        piece.copied.synchronize()
-                    self._files[-1].write(piece.data.numpy())
-            finally:
-                piece.data = None
-
-    def _close(self) -> None:
-        try:
-            if self._files:
-                self._files[-1].file.close()
-        except OSError as error:  # A network file system may report a full disk only now.
-            self._error = self._error or error

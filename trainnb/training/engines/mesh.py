@@ -21,7 +21,7 @@ from ...config.plan import MeshShape
 from ...models.parallel.pipeline import Stage
 from ...models.parallel.tensor import TensorSplit
 from ...tasks.base import Task
-from .base import DTYPES, Engine, Pass, TaskModule, Timed
+from .base import DTYPES, Engine, Pass, TaskModule, Timed, weighted_loss
 from .mesh_update import MeshUpdate
 from .pieces import Mesh
 from .placing import place, plan_pieces, separate_blocks
@@ -29,6 +29,46 @@ from .schedule import Schedule
 from .source import Weights
 from ..runtime.devices import Device
 from ..runtime.distributed import DistContext
+
+# %% ../../../nbs/training/engines/mesh.ipynb #a0e23c57
+def _materialise(engine: "MeshEngine", task: Task, policy: MixedPrecisionPolicy | None) -> None:
+    """Give this worker's pieces their values, on its device. With a `policy`, FSDP holds them."""
+    model, device = engine.model, engine.device.torch
+
+    def value_of(name: str) -> tuple[Tensor, dict[str, Any]]:
+        where = {"device": device, "dtype": engine._held_as(name, torch.float32)}
+        return engine.source(name, engine.shapes[name]), where
+
+    place(engine.module, separate_blocks(model, task.blocks(model)), engine.parameters, engine.pieces, value_of, policy)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+
+# %% ../../../nbs/training/engines/mesh.ipynb #5581e32f
+def _pipelined(
+    engine: "MeshEngine", task: Task, passes: list[Pass], timed: Timed, heartbeat: Callable[[], None]
+) -> Tensor:
+    assert engine.schedule
+    stage, total = engine.schedule.stage, torch.zeros(len(task.loss_weights), device=engine.device.torch)
+
+    def forward(number: int, received: Tensor) -> Tensor:
+        with timed("forward"):
+            output = engine.forward(partial(stage.train, task.loss, received), passes[number].inputs)
+            if stage.is_last:
+                terms, output = weighted_loss(task, output, passes[number].scales, engine.gradient_divisor)
+                total.add_(terms.detach())
+        return torch.as_tensor(output)
+
+    def backward(number: int, output: Tensor, gradient: Tensor | None) -> None:
+        with engine.accumulating(last=number == len(passes) - 1), timed("backward"):
+            if gradient is None:
+                engine.backward(output)
+            elif output.requires_grad:
+                output.backward(gradient)
+        heartbeat()
+
+    engine.schedule.run(len(passes), forward, backward)
+    return total
 
 # %% ../../../nbs/training/engines/mesh.ipynb #7db81bc3
 class MeshEngine(Engine):
@@ -42,36 +82,17 @@ class MeshEngine(Engine):
         rounds = self.gradient_divisor > 1 and not job.has_own_model
         self._autocasts, dtype = job.precision != "fp32" and not rounds, DTYPES[job.precision if rounds else "fp32"]
         split = TensorSplit(model, task.tensor_plan(model), mesh.tensor) if mesh.tensor.size > 1 else None
-        stage = (
-            Stage(task.pipeline_order(model), task.blocks(model), mesh.pipeline, dtype)
-            if mesh.pipeline.size > 1
-            else None
-        )
-        self.schedule = stage and Schedule(
-            stage, torch.distributed.new_group(backend="gloo", timeout=timeout), device.torch
-        )
+        stage, self.schedule = None, None
+        if mesh.pipeline.size > 1:
+            stage = Stage(task.pipeline_order(model), task.blocks(model), mesh.pipeline, dtype)
+            self.schedule = Schedule(stage, torch.distributed.new_group(backend="gloo", timeout=timeout), device.torch)
         self.pieces, self.module = plan_pieces(self.parameters, mesh, split, stage), TaskModule(model)
         policy = MixedPrecisionPolicy(dtype, DTYPES[job.reduce_precision or "fp32"], cast_forward_inputs=False)
-        blocks = separate_blocks(model, task.blocks(model))
-        place(
-            self.module,
-            blocks,
-            self.parameters,
-            self.pieces,
-            self._value_of,
-            policy if self.gradient_divisor > 1 else None,
-        )
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(device.torch))
+        _materialise(self, task, policy if self.gradient_divisor > 1 else None)
         if not stage and hasattr(self.module, "set_reduce_scatter_unused_params"):  # From torch 2.13.
             self.module.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
         self.update = MeshUpdate({name: self.pieces[name] for name in self.trainable}, mesh, self.make_optimizer)
         self.optimizer, self.scaler = self.update.optimizer, self.update.scaler
-
-    def _value_of(self, name: str) -> tuple[Tensor, dict[str, Any]]:
-        where = {"device": self.device.torch, "dtype": self._held_as(name, torch.float32)}
-        return self.source(name, self.shapes[name]), where
 
     @property
     def mesh_shape(self) -> MeshShape:
@@ -92,31 +113,8 @@ class MeshEngine(Engine):
     def accumulate(self, task: Task, passes: list[Pass], timed: Timed, heartbeat: Callable[[], None]) -> Tensor:
         if self.mesh.context.size > 1:
             passes = [Pass(task.context_share(one.inputs, self.mesh.context), one.scales) for one in passes]
-        total = (self._pipelined if self.schedule else super().accumulate)(task, passes, timed, heartbeat)
+        total = (partial(_pipelined, self) if self.schedule else super().accumulate)(task, passes, timed, heartbeat)
         return total if self.mesh.tensor.rank == 0 else torch.zeros_like(total)  # The group has one loss.
-
-    def _pipelined(self, task: Task, passes: list[Pass], timed: Timed, heartbeat: Callable[[], None]) -> Tensor:
-        assert self.schedule
-        stage, total = self.schedule.stage, torch.zeros(len(task.loss_weights), device=self.device.torch)
-
-        def forward(number: int, received: Tensor) -> Tensor:
-            with timed("forward"):
-                output = self.forward(partial(stage.train, task.loss, received), passes[number].inputs)
-                if stage.is_last:
-                    terms, output = self._weighted(task, output, passes[number].scales)
-                    total.add_(terms.detach())
-            return torch.as_tensor(output)
-
-        def backward(number: int, output: Tensor, gradient: Tensor | None) -> None:
-            with self.accumulating(last=number == len(passes) - 1), timed("backward"):
-                if gradient is None:
-                    self.backward(output)
-                elif output.requires_grad:
-                    output.backward(gradient)
-            heartbeat()
-
-        self.schedule.run(len(passes), forward, backward)
-        return total
 
     def backward(self, loss: Tensor) -> None:
         (self.scaler.scale(loss) if self.scaler else loss).backward()

@@ -96,7 +96,7 @@ WARM_UP_UPDATES = 2
 _COUNT_EVERY = 64
 _WRITE_EVERY_SECONDS = 30
 
-
+# %% ../../../nbs/training/metrics/timing.ipynb #fa7a3e2b
 class Timer:
     """One worker's clock, in an attempt that goes on from `step`."""
 

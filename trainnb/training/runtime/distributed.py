@@ -92,7 +92,7 @@ class DistContext:
             dist.broadcast_object_list(box, src=0, group=self.group)
         return box[0]
 
-
+# %% ../../../nbs/training/runtime/distributed.ipynb #4f6308fc
 def init_distributed(rank: int, world_size: int, backend: str, timeout: timedelta) -> DistContext:
     """Meet the other workers at `MASTER_ADDR` and `MASTER_PORT`. A lone worker opens no port."""
     store = dist.HashStore() if world_size == 1 else None  # type: ignore[attr-defined]
