@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['SpeechTask', 'make_task']
 
-# %% ../../../nbs/tasks/asr/task.ipynb #39a4e57a
+# %% ../../../nbs/tasks/asr/task.ipynb #6a55c3d3
 import json
+from collections.abc import Iterable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,31 @@ from .model.search import Search
 from .prepare import prepare
 from .settings import Settings
 from ..base import AnyUnfinished, Record, Task
+
+# %% ../../../nbs/tasks/asr/task.ipynb #198822d2
+def _ctc_losses(logits: Tensor, speech: FramePacking, inputs: dict[str, Any], blank: int) -> Tensor:
+    log_probs = speech.pad(logits.float().log_softmax(dim=1)).transpose(0, 1)
+    sizes = torch.tensor(speech.lengths), torch.tensor(inputs["ctc_lengths"])
+    divisors: Tensor = inputs["ctc_divisors"]
+    return F.ctc_loss(log_probs, inputs["ctc_labels"], *sizes, blank, "none", zero_infinity=True) / divisors
+
+
+def _records(inputs: dict[str, Any], texts: Iterable[str], ctc: Tensor, attention: Tensor) -> list[Record]:
+    losses = attention.cpu().split(inputs["text"].lengths)
+    counts = (inputs["labels"] != IGNORED).cpu().split(inputs["text"].lengths)
+    return [
+        {
+            "text": text,
+            "ctc_loss": [float(ctc[row]), int(inputs["ctc_fits"][row])],
+            "attention_loss": [float(losses[row].sum()), int(counts[row].sum())],
+        }
+        for row, text in enumerate(texts)
+    ]
+
+
+def _mean(records: list[Record], term: str) -> float:
+    mean: float = sum(record[term][0] for record in records) / max(1, sum(record[term][1] for record in records))
+    return mean
 
 # %% ../../../nbs/tasks/asr/task.ipynb #cd95ed17
 class SpeechTask(Task):
@@ -66,13 +92,10 @@ class SpeechTask(Task):
         """The encoder's states, CTC's logits and their packing, then CTC's loss by clip and the decoder's by token."""
         states, ctc_logits, logits = model(inputs["features"], inputs["clips"], inputs["tokens"], inputs["text"])
         speech = inputs["clips"].packing
-        log_probs = speech.pad(ctc_logits.float().log_softmax(dim=1)).transpose(0, 1)
-        targets, lengths = inputs["ctc_labels"], inputs["ctc_lengths"]
-        sizes = torch.tensor(speech.lengths), torch.tensor(lengths)
-        ctc = F.ctc_loss(log_probs, targets, *sizes, self.vocabulary.blank, "none", zero_infinity=True)
+        ctc = _ctc_losses(ctc_logits, speech, inputs, self.vocabulary.blank)
         smoothed = partial(F.cross_entropy, reduction="none", label_smoothing=self.settings.label_smoothing)
         attention = (self.criterion or smoothed)(logits.float(), inputs["labels"])
-        return states, ctc_logits, speech, ctc / inputs["ctc_divisors"], attention
+        return states, ctc_logits, speech, ctc, attention
 
     def loss(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
         *_, ctc, attention = self._forward(model, inputs)
@@ -81,18 +104,7 @@ class SpeechTask(Task):
     def predict(self, model: nn.Module, inputs: dict[str, Any], any_unfinished: AnyUnfinished) -> list[Record]:
         states, ctc_logits, speech, ctc, attention = self._forward(model, inputs)
         search = Search(model.get_submodule("decoder"), states, ctc_logits, speech, self.vocabulary, any_unfinished)
-        losses, counts = (
-            attention.cpu().split(inputs["text"].lengths),
-            (inputs["labels"] != IGNORED).cpu().split(inputs["text"].lengths),
-        )
-        return [
-            {
-                "text": self.vocabulary.decode(tokens),
-                "ctc_loss": [float(ctc[row]), int(inputs["ctc_fits"][row])],
-                "attention_loss": [float(losses[row].sum()), int(counts[row].sum())],
-            }
-            for row, tokens in enumerate(search.run(self.settings.decoding))
-        ]
+        return _records(inputs, map(self.vocabulary.decode, search.run(self.settings.decoding)), ctc, attention)
 
     def _texts(self, split: str, records: list[Record]) -> tuple[list[str | None], list[str]]:
         hypotheses = [normalise(record["text"], self.settings.normalisation) for record in records]
@@ -101,18 +113,13 @@ class SpeechTask(Task):
     def score(self, split: str, records: list[Record]) -> dict[str, Any]:
         references, hypotheses = self._texts(split, records)
         scored = [record for record, reference in zip(records, references, strict=True) if reference is not None]
-        terms = {
-            name: sum(record[name][0] for record in scored) / max(1, sum(record[name][1] for record in scored))
-            for name in self.loss_weights
-        }
+        terms = {name: _mean(scored, name) for name in self.loss_weights}
         loss = sum(weight * terms[name] for name, weight in self.loss_weights.items())
         return {**error_rates(references, hypotheses), "loss": loss, **terms}
 
     def prediction(self, split: str, row: int, record: Record) -> Record:
-        line, reference = (
-            {"id": self.splits[split].clips.ids[row], "text": record["text"]},
-            self.splits[split].reference(row),
-        )
+        line = {"id": self.splits[split].clips.ids[row], "text": record["text"]}
+        reference = self.splits[split].reference(row)
         return line if reference is None else {**line, "reference": reference}
 
     def examples(self, rows: Indices) -> list[Record]:
@@ -127,14 +134,11 @@ class SpeechTask(Task):
 
     def export(self, folder: Path) -> None:
         self.vocabulary.save(folder)
-        config = {
-            **self.sizes.model_dump(),
-            "vocab_size": len(self.vocabulary),
-            "decoding": self.settings.decoding.model_dump(),
-        }
+        decoding = self.settings.decoding.model_dump()
+        config = {**self.sizes.model_dump(), "vocab_size": len(self.vocabulary), "decoding": decoding}
         (folder / "config.json").write_text(json.dumps(config, indent=1), encoding="utf-8")
 
-
+# %% ../../../nbs/tasks/asr/task.ipynb #20b004c1
 def make_task(job: Job, folder: Path) -> SpeechTask:
     """The task of `job`, whose run directory is `folder`."""
     return SpeechTask(job, folder)

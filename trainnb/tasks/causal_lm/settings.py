@@ -46,6 +46,34 @@ def _checked_source(source: str | dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"the weight of {data} must be a number above 0")
     return source
 
+# %% ../../../nbs/tasks/causal_lm/settings.ipynb #32f292eb
+def _checked_sources(value: Any) -> Any:
+    value = [value] if isinstance(value, str | dict) else () if value is None else value
+    if not isinstance(value, list | tuple) or not all(isinstance(one, str | dict) for one in value):
+        return value
+    sources = tuple(map(_checked_source, value))
+    if len({"weight" in source for source in sources}) > 1:
+        raise ValueError("give every source a weight, or none")
+    return sources
+
+
+def _refuse_rivals(settings: "Settings") -> None:
+    forms = {"messages_column": settings.messages_column, "text_column": settings.text_column}
+    forms["prompt_column" if settings.prompt_column else "completion_column"] = (
+        settings.prompt_column or settings.completion_column
+    )
+    if len(named := [name for name, column in forms.items() if column]) > 1:
+        raise ValueError(f"{named[0]} and {named[1]} are both set; keep one")
+    if settings.prompt_column and settings.prompt_column == settings.completion_column:
+        raise ValueError("prompt_column and completion_column are the same column")
+    if settings.tokenizer and settings.tokenizer_data:
+        raise ValueError("tokenizer and tokenizer_data are both set; keep one")
+
+
+def _with_columns(data: str, settings: "Settings") -> dict[str, Any]:
+    """A source that states how it is read."""
+    return {"data": data, **settings.model_dump(include={"documents", *COLUMN_FIELDS}, exclude_none=True)}
+
 # %% ../../../nbs/tasks/causal_lm/settings.ipynb #c7cab49e
 class Settings(TaskSettings):
     """Fine-tuning or pretraining of a causal language model."""
@@ -93,29 +121,11 @@ class Settings(TaskSettings):
     generate_examples: int = setting(0, "Rows of each scored split to generate for: exact match and chrF.", ge=0)
     max_new_tokens: int = setting(128, "The most tokens of a generated answer.", ge=1)
 
-    @field_validator("sources", "tokenizer_data", mode="before")
-    @classmethod
-    def _known_sources(cls, value: Any) -> Any:
-        value = [value] if isinstance(value, str | dict) else () if value is None else value
-        if not isinstance(value, list | tuple) or not all(isinstance(one, str | dict) for one in value):
-            return value
-        sources = tuple(map(_checked_source, value))
-        if len({"weight" in source for source in sources}) > 1:
-            raise ValueError("give every source a weight, or none")
-        return sources
+    _known_sources = field_validator("sources", "tokenizer_data", mode="before")(_checked_sources)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        forms = {"messages_column": self.messages_column, "text_column": self.text_column}
-        forms["prompt_column" if self.prompt_column else "completion_column"] = (
-            self.prompt_column or self.completion_column
-        )
-        if len(named := [name for name, column in forms.items() if column]) > 1:
-            raise ValueError(f"{named[0]} and {named[1]} are both set; keep one")
-        if self.prompt_column and self.prompt_column == self.completion_column:
-            raise ValueError("prompt_column and completion_column are the same column")
-        if self.tokenizer and self.tokenizer_data:
-            raise ValueError("tokenizer and tokenizer_data are both set; keep one")
+        _refuse_rivals(self)
         for source in (*self.sources, *self.tokenizer_data):
             self.of_source(source)
         return self
@@ -138,11 +148,7 @@ class Settings(TaskSettings):
     def tokenizer_sources(self, data: str | None) -> tuple[dict[str, Any], ...]:
         """The data that a new tokenizer learns from, each with all that decides how it is read."""
         sources = self.tokenizer_data or self.sources or ({"data": data or sample_folder(TEXT_SAMPLE)},)
-        keys = {"documents", *COLUMN_FIELDS}
-        return tuple(
-            {"data": source["data"], **self.of_source(source).model_dump(include=keys, exclude_none=True)}
-            for source in sources
-        )
+        return tuple(_with_columns(source["data"], self.of_source(source)) for source in sources)
 
     def for_later_phases(self, data: str | None) -> dict[str, Any]:
         """A later phase may read other text, but it must read it with the first phase's tokenizer."""

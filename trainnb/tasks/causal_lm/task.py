@@ -44,7 +44,7 @@ from trainnb.tasks.causal_lm.model.inputs import (
     packed_inputs,
     padded_inputs,
 )
-from .prepare import prepare
+from .prepare import Prepared, prepare
 from .scores import answer_scores, likelihood_scores
 from .settings import PROMPTING, Settings
 
@@ -81,10 +81,76 @@ class _Texts(Split):
             }
         return Batch(inputs, {"loss": count_targets(documents)}, tokens=sum(len(ids) for ids, _ in documents))
 
+# %% ../../../nbs/tasks/causal_lm/task.ipynb #ed9646e5
+def _line(rows: Rows, row: int, record: Record) -> Record:
+    tokens = record["tokens"]
+    line = {"id": rows.id(row), "tokens": tokens, "loss": record["loss"] / tokens if tokens else None}
+    if "text" not in record:
+        return line
+    question = rows.question(row)
+    return line | {"prompt": question.prompt, "text": record["text"], "reference": question.reference}
+
+
+def _as_read(data: Prepared, row: int) -> Record:
+    documents = data.splits["train"].documents(row)
+    text = "".join(data.tokenizer.decode(ids.tolist(), special=True) for ids, _ in documents)
+    return {"id": data.splits["train"].id(row), "text": text, "targets": count_targets(documents)}
+
+
+def _save_prompting(folder: Path, data: Prepared, settings: Settings) -> None:
+    from transformers import GenerationConfig
+
+    data.tokenizer.save(folder)
+    ids = {"bos_token_id": data.tokenizer.id("bos"), "pad_token_id": data.tokenizer.id("pad")}
+    greedy = {"do_sample": False, "max_new_tokens": settings.max_new_tokens, "use_cache": True}
+    GenerationConfig(eos_token_id=data.stop_ids, **ids, **greedy).save_pretrained(folder)
+    write_json(folder / PROMPTING, {"chat": data.chat, "system_prompt": settings.system_prompt})
+
 # %% ../../../nbs/tasks/causal_lm/task.ipynb #2f65c4a7
 GENERATIONS, _FIRST_ANSWERS = "generations.jsonl", "first_answers.json"
 
 
+class _Answers:
+    """Generates for the rows that are asked, scores the answers, and compares them with the untrained model's."""
+
+    def __init__(self, job: Job, data: Prepared, folder: Path) -> None:
+        self._job, self._settings, self._data, self._first = job, job.settings(Settings), data, folder / _FIRST_ANSWERS
+        self.untrained = False
+
+    def generate(self, model: nn.Module, prompts: dict[int, Any], any_unfinished: AnyUnfinished) -> dict[int, str]:
+        """The answer to each prompt, under the prompt's key."""
+        if not self._settings.generate_examples:
+            return {}
+        limits = {"max_new_tokens": self._settings.max_new_tokens, "batch_size": self._job.eval_batch_size}
+        answers = generate(
+            model, list(prompts.values()), stop_ids=self._data.stop_ids, any_unfinished=any_unfinished, **limits
+        )
+        return {at: self._data.tokenizer.decode(ids, special=False) for at, ids in zip(prompts, answers, strict=True)}
+
+    def _lines(self, split: str, records: list[Record]) -> list[Record]:
+        return [_line(self._data.splits[split], row, record) for row, record in enumerate(records) if "text" in record]
+
+    def scores(self, split: str, records: list[Record]) -> dict[str, Any]:
+        if not (lines := self._lines(split, records)):
+            return {}
+        if self.untrained:
+            write_json(self._first, {f"{line['id']} {line['prompt']}": line["text"] for line in lines})
+        answers, references = ([line[key] for line in lines] for key in ("text", "reference"))
+        return answer_scores(answers, references)
+
+    def report(self, records: list[Record]) -> dict[str, str]:
+        """The validation split's answers before and after training."""
+        if not (lines := self._lines("validation", records)):
+            return {}
+        first = read_json(self._first)
+        compared = [
+            {"id": line["id"], "prompt": line["prompt"], "before": first.get(f"{line['id']} {line['prompt']}")}
+            | {"after": line["text"], "reference": line["reference"]}
+            for line in lines
+        ]
+        return {GENERATIONS: "".join(map(to_json, compared))}
+
+# %% ../../../nbs/tasks/causal_lm/task.ipynb #3889020b
 class CausalLM(Task):
     """Train a transformers causal model on its targets, with cross-entropy."""
 
@@ -92,7 +158,7 @@ class CausalLM(Task):
 
     def __init__(self, job: Job, folder: Path) -> None:
         self._job, self._settings, self._data = job, job.settings(Settings), prepare(job)
-        self._first_answers, self._untrained = folder / _FIRST_ANSWERS, False
+        self._answers = _Answers(job, self._data, folder)
         self._config = stock_config(self._data.config, dropout=job.dropout)
         self._packed = job.fast_path and not job.fixed_shapes and has_fast_path(self._config)
         self.splits = {
@@ -137,69 +203,30 @@ class CausalLM(Task):
         counts, prompts = inputs["targets"], inputs["prompts"]
         by_row = np.split(losses(model, inputs).cpu().double().numpy(), np.cumsum(counts))[:-1]
         records: list[Record] = [{"tokens": len(own), "loss": float(own.sum())} for own in by_row]
-        if self._settings.generate_examples:
-            limits = {"max_new_tokens": self._settings.max_new_tokens, "batch_size": self._job.eval_batch_size}
-            answers = generate(
-                model, list(prompts.values()), stop_ids=self._data.stop_ids, any_unfinished=any_unfinished, **limits
-            )
-            for at, answer in zip(prompts, answers, strict=True):
-                records[at]["text"] = self._data.tokenizer.decode(answer, special=False)
+        for at, text in self._answers.generate(model, prompts, any_unfinished).items():
+            records[at]["text"] = text
         return records
 
     def at_step(self, step: int) -> None:
-        self._untrained = step == 0 and self._job.max_steps != 0
-
-    def _answered(self, split: str, records: list[Record]) -> list[Record]:
-        return [self.prediction(split, row, record) for row, record in enumerate(records) if "text" in record]
+        self._answers.untrained = step == 0 and self._job.max_steps != 0
 
     def score(self, split: str, records: list[Record]) -> dict[str, Any]:
-        if not (lines := self._answered(split, records)):
-            return likelihood_scores(records)
-        if self._untrained:
-            write_json(self._first_answers, {f"{line['id']} {line['prompt']}": line["text"] for line in lines})
-        answers, references = ([line[key] for line in lines] for key in ("text", "reference"))
-        return likelihood_scores(records) | answer_scores(answers, references)
+        return likelihood_scores(records) | self._answers.scores(split, records)
 
     def prediction(self, split: str, row: int, record: Record) -> Record:
-        rows, tokens = self._data.splits[split], record["tokens"]
-        line = {"id": rows.id(row), "tokens": tokens, "loss": record["loss"] / tokens if tokens else None}
-        if "text" not in record:
-            return line
-        question = rows.question(row)
-        return line | {"prompt": question.prompt, "text": record["text"], "reference": question.reference}
+        return _line(self._data.splits[split], row, record)
 
     def examples(self, rows: Indices) -> list[Record]:
-        split, decode = self._data.splits["train"], partial(self._data.tokenizer.decode, special=True)
-        documents = {row: split.documents(row) for row in rows.tolist()}
-        return [
-            {"id": split.id(row), "text": "".join(decode(ids.tolist()) for ids, _ in documents[row])}
-            | {"targets": count_targets(documents[row])}
-            for row in rows.tolist()
-        ]
+        return [_as_read(self._data, row) for row in rows.tolist()]
 
     def reports(self, split: str, records: list[Record]) -> dict[str, str]:
-        if split != "validation" or not (lines := self._answered(split, records)):
-            return {}
-        first = read_json(self._first_answers)
-        compared = [
-            {"id": line["id"], "prompt": line["prompt"], "before": first.get(f"{line['id']} {line['prompt']}")}
-            | {"after": line["text"], "reference": line["reference"]}
-            for line in lines
-        ]
-        return {GENERATIONS: "".join(map(to_json, compared))}
+        return self._answers.report(records) if split == "validation" else {}
 
     def export(self, folder: Path) -> None:
-        from transformers import GenerationConfig
-
-        data, settings = self._data, self._settings
         self._config.save_pretrained(folder)
-        data.tokenizer.save(folder)
-        ids = {"bos_token_id": data.tokenizer.id("bos"), "pad_token_id": data.tokenizer.id("pad")}
-        greedy = {"do_sample": False, "max_new_tokens": settings.max_new_tokens, "use_cache": True}
-        GenerationConfig(eos_token_id=data.stop_ids, **ids, **greedy).save_pretrained(folder)
-        write_json(folder / PROMPTING, {"chat": data.chat, "system_prompt": settings.system_prompt})
+        _save_prompting(folder, self._data, self._settings)
 
-
+# %% ../../../nbs/tasks/causal_lm/task.ipynb #a87ee3da
 def make_task(job: Job, folder: Path) -> CausalLM:
     """The task of a `causal_lm` job."""
     return CausalLM(job, folder)

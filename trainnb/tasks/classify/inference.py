@@ -50,6 +50,14 @@ _NOT_AS_TRAINED = {
 }
 
 
+def _example(text: Any) -> Example:
+    parts = [text] if isinstance(text, str) else text
+    if not (isinstance(parts, list | tuple) and len(parts) in (1, 2) and all(isinstance(p, str) for p in parts)):
+        raise TrainnbError(f"Give a text, a pair of texts as a tuple, or a list of these; not {text!r:.80}.")
+    first, second = [*(part.strip() for part in parts), ""][:2]
+    return Example(None, first, second or None, None)
+
+# %% ../../../nbs/tasks/classify/inference.ipynb #f8149d60
 class Classifier:
     """A trained classifier. `model` and `tokenizer` are transformers' own; move `model` to use an accelerator."""
 
@@ -85,15 +93,7 @@ class Classifier:
         return by_length(lambda batch: self._results(self._logits(batch), top_k), list(texts), batch_size)
 
     def _encode(self, texts: list[Any]) -> list[tuple[list[int], list[int]]]:
-        examples = []
-        for text in texts:
-            parts = [text] if isinstance(text, str) else text
-            if not (
-                isinstance(parts, list | tuple) and len(parts) in (1, 2) and all(isinstance(p, str) for p in parts)
-            ):
-                raise TrainnbError(f"Give a text, a pair of texts as a tuple, or a list of these; not {text!r:.80}.")
-            first, second = [*(part.strip() for part in parts), ""][:2]
-            examples.append(Example(None, first, second or None, None))
+        examples = list(map(_example, texts))
         pairs = getattr(self.model.config, "trainnb_pairs", None)
         if pairs is not None and any(bool(example.pair) != pairs for example in examples):
             warnings.warn(_NOT_AS_TRAINED[pairs], stacklevel=1)
@@ -131,7 +131,7 @@ class Classifier:
             for row in zip(best.indices.tolist(), best.values.tolist(), strict=True)
         ]
 
-
+# %% ../../../nbs/tasks/classify/inference.ipynb #6e508ace
 def load_model(folder: Path, *, batch_size: int = Classifier.batch_size, top_k: int | None = None) -> Classifier:
     """The classifier in a run's `model/`."""
     classify = Classifier(folder)

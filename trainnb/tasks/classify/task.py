@@ -32,7 +32,7 @@ from trainnb.tasks.classify.model import (
     classifier_weights,
     stock_classifier,
 )
-from .prepare import prepare
+from .prepare import Prepared, prepare
 from .problems import Objective, answer, choose, make_objective
 from .settings import Settings
 
@@ -90,6 +90,22 @@ def _logits(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
     logits: Tensor = output if isinstance(output, Tensor) else output.logits
     return logits.float()
 
+
+def _config_for(job: Job, data: Prepared) -> Any:
+    """The model's configuration, with what `load_model` has to know of the training data."""
+    config = classifier_config({**(model_config(job) or {}), **data.classes.config()}, dropout=job.dropout)
+    config.use_cache = False
+    if "train" in data.splits:
+        config.trainnb_pairs = data.pairs
+    if data.classes.problem == "multi_label":
+        config.trainnb_threshold = job.settings(Settings).threshold
+    return config
+
+
+def _texts_of(encoded: Encoded, row: int) -> Record:
+    example = encoded.example(row)
+    return {"text": example.text, "pair": example.pair} if example.pair else {"text": example.text}
+
 # %% ../../../nbs/tasks/classify/task.ipynb #e5800c6b
 class Classify(Task):
     """Fine-tune a transformers classifier."""
@@ -99,12 +115,7 @@ class Classify(Task):
         assert job.model is not None  # `prepare` has used its tokenizer.
         folder = model_folder(job.model)
         self._job, self._classes, self._encoded = job, data.classes, data.splits
-        self._config = classifier_config({**(model_config(job) or {}), **data.classes.config()}, dropout=job.dropout)
-        self._config.use_cache = False
-        if "train" in data.splits:
-            self._config.trainnb_pairs = data.pairs
-        if data.classes.problem == "multi_label":
-            self._config.trainnb_threshold = job.settings(Settings).threshold
+        self._config = _config_for(job, data)
         self._tokenizer = load_tokenizer(folder, split_special_tokens=job.settings(Settings).split_special_tokens)
         self._tokenizer.model_max_length = max_length
         agree_on_padding(self._tokenizer, self._config)
@@ -114,10 +125,8 @@ class Classify(Task):
         trained = data.splits["train"].labels if "train" in data.splits else np.zeros(0, np.int32)
         self._objective = make_objective(data.classes, job.settings(Settings), trained)
         self.splits = {
-            name: _Texts(
-                split, self._objective, self._config, self._packed, token_types, fixed_up_to, job, split.labelled
-            )
-            for name, split in data.splits.items()
+            name: _Texts(one, self._objective, self._config, self._packed, token_types, fixed_up_to, job, one.labelled)
+            for name, one in data.splits.items()
         }
         source = pretrained_folder(job)
         self._weights = classifier_weights(self._config, source, seed=job.seed, same_labels=data.classes.from_model)
@@ -170,8 +179,7 @@ class Classify(Task):
         for row, record in enumerate(records):
             line = self.prediction(split, row, record)
             if found := self._objective.mistake(line, record["loss"]):
-                example = self._encoded[split].example(row)
-                texts = {"text": example.text, "pair": example.pair} if example.pair else {"text": example.text}
+                texts = _texts_of(self._encoded[split], row)
                 wrong.append((found[0], {"id": line["id"], **texts, **line, **found[1]}))
         return [line for _, line in sorted(wrong, key=lambda pair: -pair[0])]
 
@@ -179,7 +187,7 @@ class Classify(Task):
         self._config.save_pretrained(folder)
         self._tokenizer.save_pretrained(folder)
 
-
+# %% ../../../nbs/tasks/classify/task.ipynb #5e6f57bb
 def make_task(job: Job, folder: Path) -> Classify:
     """The task of a classification job."""
     return Classify(job)

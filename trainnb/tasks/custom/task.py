@@ -165,7 +165,7 @@ class Custom(Task):
     def complete_export(self, folder: Path) -> str | None:
         return is_peft(self._model) and merge_adapter(self.task.model(), folder) or check_fit(folder)
 
-
+# %% ../../../nbs/tasks/custom/task.ipynb #f87cf6a0
 def _own(inputs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if name != _COUNTS}
 

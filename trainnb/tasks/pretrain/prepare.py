@@ -108,7 +108,7 @@ def _for_encoder(job: Job, splits: dict[str, list[Path]], kept: Path | None, rea
     reading.add(*head_findings(job, checked_config(job)))
     return _from_text(job.model_copy(update={"task": task}), splits, vocabulary, vocabulary.digest, reading)
 
-
+# %% ../../../nbs/tasks/pretrain/prepare.ipynb #be87bf20
 def load(job: Job, run: Path | None = None) -> Prepared:
     """The job's data, from the cache where it can be. `run` is the run directory, which keeps the tokenizer."""
     settings, data, config = job.settings(Settings), Path(data_source(job, SAMPLE)), checked_config(job)
@@ -140,7 +140,7 @@ def load(job: Job, run: Path | None = None) -> Prepared:
     prepared.source.findings.extend([*reading.findings, *file_findings(data, files, splits, settings)])
     return prepared
 
-
+# %% ../../../nbs/tasks/pretrain/prepare.ipynb #04ad8924
 def _first(source: Source, split: str, rows: int) -> list[Example]:
     first = Windows(first_rows(source.spans[split], rows), rows)
     return first.read(np.arange(len(first)))

@@ -29,6 +29,7 @@ from ...models.huggingface import reach_all
 from ...models.parallel.tensor import Style, cross_entropy
 from ..base import AnyUnfinished, Batch, BatchSeed, Record, Split, Task
 from .data.model_config import SUM_LAYOUT, weights_source
+from .data.own_tokenizer import Vocabulary
 from .data.pairs import Masker
 from .data.shuffle import Example, Windows
 from trainnb.tasks.pretrain.model.heads import (
@@ -137,6 +138,38 @@ def pretraining_scores(records: list[Record], counts: Indices | None, mask: int 
     total = scores["masked_lm_loss"] + scores.get("next_sentence_loss", 0)
     return {name: float(value) for name, value in {"loss": total, **scores}.items()}
 
+# %% ../../../nbs/tasks/pretrain/task.ipynb #868f417a
+def _records(inputs: dict[str, Any], logits: Tensor, following: Tensor | None, token_losses: Tensor) -> list[Record]:
+    labels = inputs["labels"]
+    columns = {
+        "losses": token_losses,
+        "labels": labels,
+        "predicted": logits.argmax(-1),
+        "shown": inputs["input_ids"].flatten()[inputs["masked"]],
+    }
+    records: list[Record] = [{} for _ in inputs["counts"]]
+    real = labels.cpu() != IGNORED
+    for name, column in columns.items():
+        for record, part in zip(records, column.cpu()[real].split(inputs["counts"]), strict=True):
+            record[name] = part.tolist()
+    if following is not None:
+        losses = F.cross_entropy(following, inputs["is_random"], reduction="none")
+        pairs = losses.tolist(), following.argmax(-1).tolist(), inputs["is_random"].tolist()
+        for record, loss, guess, is_random in zip(records, *pairs, strict=True):
+            record.update(next_sentence_loss=loss, guess=guess, is_random=is_random)
+    return records
+
+
+def _line(row: int, record: Record, vocabulary: Vocabulary | None) -> Record:
+    text, reference = (" ".join(token_strings(record[name], vocabulary)) for name in ("predicted", "labels"))
+    label = {"label": record["guess"]} if "guess" in record else {}
+    return {"id": row, "text": text, "reference": reference, **label}
+
+# %% ../../../nbs/tasks/pretrain/task.ipynb #58c4f186
+def _saved_config(config: Any) -> dict[str, Any]:
+    values: dict[str, Any] = json.loads(config.to_json_string())
+    return values | {"model_type": SUM_LAYOUT if values.get("layer_norm_large_model") else config.model_type}
+
 # %% ../../../nbs/tasks/pretrain/task.ipynb #af0593d5
 class Pretrain(Task):
     """Masked-LM and next-sentence prediction."""
@@ -198,48 +231,27 @@ class Pretrain(Task):
         return terms
 
     def predict(self, model: nn.Module, inputs: dict[str, Any], any_unfinished: AnyUnfinished) -> list[Record]:
-        (logits, following), labels = _forward(model, inputs), inputs["labels"]
-        columns = {
-            "losses": self._losses(logits, labels),
-            "labels": labels,
-            "predicted": logits.argmax(-1),
-            "shown": inputs["input_ids"].flatten()[inputs["masked"]],
-        }
-        records: list[Record] = [{} for _ in inputs["counts"]]
-        real = labels.cpu() != IGNORED
-        for name, column in columns.items():
-            for record, part in zip(records, column.cpu()[real].split(inputs["counts"]), strict=True):
-                record[name] = part.tolist()
-        if following is not None:
-            losses = F.cross_entropy(following, inputs["is_random"], reduction="none")
-            pairs = losses.tolist(), following.argmax(-1).tolist(), inputs["is_random"].tolist()
-            for record, loss, guess, is_random in zip(records, *pairs, strict=True):
-                record.update(next_sentence_loss=loss, guess=guess, is_random=is_random)
-        return records
+        logits, following = _forward(model, inputs)
+        return _records(inputs, logits, following, self._losses(logits, inputs["labels"]))
 
     def score(self, split: str, records: list[Record]) -> dict[str, Any]:
         vocabulary = self._data.vocabulary
         return pretraining_scores(records, self._data.source.counts, vocabulary.ids["[MASK]"] if vocabulary else None)
 
     def prediction(self, split: str, row: int, record: Record) -> Record:
-        text, reference = (
-            " ".join(token_strings(record[name], self._data.vocabulary)) for name in ("predicted", "labels")
-        )
-        label = {"label": record["guess"]} if "guess" in record else {}
-        return {"id": row, "text": text, "reference": reference, **label}
+        return _line(row, record, self._data.vocabulary)
 
     def examples(self, rows: Indices) -> list[Record]:
         read = self.splits["train"].windows.read(rows)  # type: ignore[attr-defined]
         return [{"text": " ".join(token_strings(list(one.ids), self._data.vocabulary))} for one in read]
 
     def export(self, folder: Path) -> None:
-        values = json.loads(self._config.to_json_string())
-        values["model_type"] = SUM_LAYOUT if values.get("layer_norm_large_model") else self._config.model_type
+        values = _saved_config(self._config)
         (folder / "config.json").write_text(json.dumps(values, indent=2))
         if self._data.vocabulary:
             self._data.vocabulary.save(folder, model_max_length=longest_input(values) or 512)
 
-
+# %% ../../../nbs/tasks/pretrain/task.ipynb #dd0a7fe3
 def make_task(job: Job, folder: Path) -> Pretrain:
     """The task of a pretraining job."""
     return Pretrain(job, folder)

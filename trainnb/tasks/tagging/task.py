@@ -41,7 +41,7 @@ from trainnb.tasks.tagging.model import (
     tagger_config,
     word_logits,
 )
-from .prepare import prepare
+from .prepare import Prepared, prepare
 from .settings import Settings
 
 # %% ../../../nbs/tasks/tagging/task.ipynb #78a201cd
@@ -76,6 +76,21 @@ class _Tagged(Split):
             inputs["bounds"] = np.cumsum([0, *map(len, by_row)]).tolist()
         return Batch(inputs | self.loss.inputs(labels), {"loss": self.loss.targets(labels)}, tokens=len(windows.ids))
 
+# %% ../../../nbs/tasks/tagging/task.ipynb #aaff419b
+def _class_loss(data: Prepared, settings: Settings) -> ClassLoss:
+    trained = data.splits["train"].labels if "train" in data.splits else np.zeros(0, np.int32)
+    counts = np.bincount(trained, minlength=len(data.tags.names)).tolist()
+    weights = weights_by_class(settings.class_weights, data.tags.names, counts)
+    return ClassLoss(weights, settings.label_smoothing)
+
+
+def _mistake(store: Store, row: int, found: list[str], loss: float, scheme: str) -> Record | None:
+    name, words, tags, _ = store.sentence(row)
+    if entities(found, scheme) == entities(tags or [], scheme):
+        return None
+    both = {"entities": marked(words, found, scheme), "reference": marked(words, tags or [], scheme)}
+    return {"id": name, "text": " ".join(words), **both, "loss": loss}
+
 # %% ../../../nbs/tasks/tagging/task.ipynb #37da7e3d
 class Tagging(Task):
     """Fine-tune a transformers token classifier with cross-entropy."""
@@ -87,11 +102,7 @@ class Tagging(Task):
         self._tokenizer = word_tokenizer(model_folder(model_name(job)))
         self._tokenizer.model_max_length = settings.max_length
         agree_on_padding(self._tokenizer, self._config)
-
-        trained = data.splits["train"].labels if "train" in data.splits else np.zeros(0, np.int32)
-        counts = np.bincount(trained, minlength=len(data.tags.names)).tolist()
-        weights = weights_by_class(settings.class_weights, data.tags.names, counts)
-        self._loss = ClassLoss(weights, settings.label_smoothing)
+        self._loss = _class_loss(data, settings)
 
         self._packed = job.fast_path and not job.fixed_shapes and has_fast_path(self._config)
         types, fixed = "token_type_ids" in self._tokenizer.model_input_names, job.fixed_shapes
@@ -149,13 +160,9 @@ class Tagging(Task):
         return {"id": sentence.id, "tokens": sentence.tokens, "tags": self._names(record), "reference": sentence.tags}
 
     def mistakes(self, split: str, records: list[Record]) -> list[Record]:
-        wrong, scheme = [], self._tags.scheme
-        for row, record in enumerate(records):
-            (name, words, tags, _), found = self._stores[split].sentence(row), self._names(record)
-            if entities(found, scheme) != entities(tags or [], scheme):
-                both = {"entities": marked(words, found, scheme), "reference": marked(words, tags or [], scheme)}
-                wrong.append({"id": name, "text": " ".join(words), **both, "loss": record["loss"]})
-        return sorted(wrong, key=lambda line: -line["loss"])
+        store, scheme = self._stores[split], self._tags.scheme
+        lines = (_mistake(store, row, self._names(one), one["loss"], scheme) for row, one in enumerate(records))
+        return sorted(filter(None, lines), key=lambda line: -line["loss"])
 
     def examples(self, rows: Indices) -> list[Record]:
         sentences = map(self._stores["train"].sentence, rows.tolist())
@@ -165,7 +172,7 @@ class Tagging(Task):
         self._config.save_pretrained(folder)
         self._tokenizer.save_pretrained(folder)
 
-
+# %% ../../../nbs/tasks/tagging/task.ipynb #85b5a0cf
 def make_task(job: Job, folder: Path) -> Tagging:
     """The task of a tagging job."""
     return Tagging(job)

@@ -35,7 +35,7 @@ from .model.decoding import Rules, generate, hear
 from .model.export import decoding_rules, save_settings, stock_config
 from .model.features import Window, log_mel
 from .model.forward import Whisper
-from .prepare import Transcripts, prepare
+from .prepare import Prepared, Transcripts, prepare
 from .settings import Settings
 
 # %% ../../../nbs/tasks/whisper/task.ipynb #04be1838
@@ -102,6 +102,32 @@ class _Training(Split):
         count = len(text["labels"])
         return Batch({"audio": audio, **text}, {"loss": count}, tokens=count)
 
+# %% ../../../nbs/tasks/whisper/task.ipynb #aac8e524
+def _splits(data: Prepared, window: Window, eval_batch_size: int) -> dict[str, Split]:
+    windows = {window, replace(window, floor_seconds=data.first_floor)}
+    return {
+        name: _Training(clips, data.prompts[name], data.transcripts, window, data.pretrained.vocabulary.end)
+        if name == "train" and data.transcripts is not None
+        else _Scored(clips, data.prompts[name], windows, eval_batch_size, clips.labelled)
+        for name, clips in data.corpus.splits.items()
+    }
+
+
+def _usage(data: Prepared, window: Window, settings: Settings, *, tuned: bool) -> tuple[Window, Rules]:
+    """How weights have to be run, after this job's updates in `window` or before them."""
+    if not tuned:
+        window = replace(window, floor_seconds=data.first_floor)
+    taught = data.transcripts.vocabulary if tuned and data.transcripts is not None else ()
+    return window, decoding_rules(data.pretrained, taught=taught, max_new_tokens=settings.max_new_tokens)
+
+
+def _texts(
+    data: Prepared, split: str, records: list[Record]
+) -> tuple[list[str | None], list[str], list[bool], dict[str, str]]:
+    spellings = data.pretrained.vocabulary.tokenizer.english_spelling_normalizer or {}
+    english = [prompt.writes_english for prompt in data.prompts[split]]
+    return data.corpus.splits[split].texts, [record["text"] for record in records], english, spellings
+
 # %% ../../../nbs/tasks/whisper/task.ipynb #be9651c3
 class FineTuneWhisper(Task):
     """Fine-tune Whisper, or train it from random weights."""
@@ -110,17 +136,10 @@ class FineTuneWhisper(Task):
 
     def __init__(self, job: Job) -> None:
         self._job, self._settings, self._data = job, job.settings(Settings), prepare(job)
-        settings, data, pretrained = self._settings, self._data, self._data.pretrained
-        self._config = stock_config(pretrained, dropout=job.dropout)
-        self._window = Window(self._config.num_mel_bins, self._config.max_source_positions, settings.floor)
+        self._config = stock_config(self._data.pretrained, dropout=job.dropout)
+        self._window = Window(self._config.num_mel_bins, self._config.max_source_positions, self._settings.floor)
         self._tuned = job.max_steps != 0
-        windows = {self._window, replace(self._window, floor_seconds=data.first_floor)}
-        self.splits = {
-            name: _Training(clips, data.prompts[name], data.transcripts, self._window, pretrained.vocabulary.end)
-            if name == "train" and data.transcripts is not None
-            else _Scored(clips, data.prompts[name], windows, job.eval_batch_size, clips.labelled)
-            for name, clips in data.corpus.splits.items()
-        }
+        self.splits = _splits(self._data, self._window, job.eval_batch_size)
         source = pretrained_folder(job)
         self._weights = InitialWeights(partial(WhisperForConditionalGeneration, self._config), source, seed=job.seed)
 
@@ -156,16 +175,8 @@ class FineTuneWhisper(Task):
     def at_step(self, step: int) -> None:
         self._tuned = step > 0
 
-    def _usage(self, *, tuned: bool) -> tuple[Window, Rules]:
-        """How weights have to be run, after this job's updates or before them."""
-        pretrained, transcripts, window = self._data.pretrained, self._data.transcripts, self._window
-        if not tuned:
-            window = replace(window, floor_seconds=self._data.first_floor)
-        taught = transcripts.vocabulary if tuned and transcripts is not None else ()
-        return window, decoding_rules(pretrained, taught=taught, max_new_tokens=self._settings.max_new_tokens)
-
     def predict(self, model: nn.Module, inputs: dict[str, Any], any_unfinished: AnyUnfinished) -> list[Record]:
-        window, rules = self._usage(tuned=self._tuned)
+        window, rules = _usage(self._data, self._window, self._settings, tuned=self._tuned)
         vocabulary = self._data.pretrained.vocabulary
         written = generate(model, inputs["heard"][window], inputs["prefixes"], rules, any_unfinished)
         return [
@@ -173,15 +184,9 @@ class FineTuneWhisper(Task):
             for pieces in written
         ]
 
-    def _texts(
-        self, split: str, records: list[Record]
-    ) -> tuple[list[str | None], list[str], list[bool], dict[str, str]]:
-        spellings = self._data.pretrained.vocabulary.tokenizer.english_spelling_normalizer or {}
-        english = [prompt.writes_english for prompt in self._data.prompts[split]]
-        return self._data.corpus.splits[split].texts, [record["text"] for record in records], english, spellings
-
     def score(self, split: str, records: list[Record]) -> dict[str, Any]:
-        return whisper_scores(*self._texts(split, records)) | {"unfinished": sum(row["unfinished"] for row in records)}
+        unfinished = sum(row["unfinished"] for row in records)
+        return whisper_scores(*_texts(self._data, split, records)) | {"unfinished": unfinished}
 
     def prediction(self, split: str, row: int, record: Record) -> Record:
         clips = self._data.corpus.splits[split]
@@ -193,17 +198,17 @@ class FineTuneWhisper(Task):
 
     def mistakes(self, split: str, records: list[Record]) -> list[Record]:
         lines = (self.prediction(split, row, record) for row, record in enumerate(records))
-        return worst_clips(lines, *as_scored(*self._texts(split, records)))
+        return worst_clips(lines, *as_scored(*_texts(self._data, split, records)))
 
     def reports(self, split: str, records: list[Record]) -> dict[str, str]:
-        return transcript_files(split, *as_scored(*self._texts(split, records)))
+        return transcript_files(split, *as_scored(*_texts(self._data, split, records)))
 
     def export(self, folder: Path) -> None:
-        window, rules = self._usage(tuned=self._job.max_steps != 0)
+        window, rules = _usage(self._data, self._window, self._settings, tuned=self._job.max_steps != 0)
         prompts = self._data.prompts.get("train") or [row for split in self._data.prompts.values() for row in split]
         save_settings(folder, self._data.pretrained, self._config, rules, set(prompts), window.floor_seconds)
 
-
+# %% ../../../nbs/tasks/whisper/task.ipynb #5893a546
 def make_task(job: Job, folder: Path) -> FineTuneWhisper:
     """The task of a Whisper job."""
     return FineTuneWhisper(job)

@@ -148,7 +148,7 @@ class Prepared:
         parts = next(iter(self.splits.values())).parts
         return self.tokenizer.template is not None and not all(part.is_text for part in parts)
 
-
+# %% ../../../../nbs/tasks/causal_lm/data/corpus.ipynb #f67f1607
 def _sources(job: Job) -> Sequence[dict[str, Any]]:
     if not (sources := job.settings(Settings).sources):
         return [{"data": data_source(job, CHAT_SAMPLE if has_weights(job) else TEXT_SAMPLE)}]
@@ -179,7 +179,7 @@ def _as_trained(tokenizer: ChatTokenizer, stores: Sequence[Store]) -> ChatTokeni
         return tokenizer
     return replace(tokenizer, template_setting=tokenizer.template.with_lead_in())
 
-
+# %% ../../../../nbs/tasks/causal_lm/data/corpus.ipynb #c0d0cc16
 def load(job: Job) -> Prepared:
     """The job's data. No weights are fetched."""
     settings, sources, model = job.settings(Settings), _sources(job), model_facts(job)

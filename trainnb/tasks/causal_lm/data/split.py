@@ -90,7 +90,7 @@ class Question(NamedTuple):
     """For a reader: the message before the answer, or the start of the text."""
     reference: str
 
-
+# %% ../../../../nbs/tasks/causal_lm/data/split.ipynb #75ac2de5
 @dataclass(frozen=True)
 class Rows:
     """One split."""

@@ -139,7 +139,7 @@ def _form(
         reading.note(f"The column {present[found['text'][0]]!r} is not read. To train on it, set task.text_column.")
     return {key: found[key][0] for key in forms[0]}
 
-
+# %% ../../../../nbs/tasks/causal_lm/data/tables.ipynb #cb213f06
 def _find_columns(table: Table, settings: Settings, reading: Reading) -> dict[str, Column]:
     named = {key: getattr(settings, f"{key}_column", None) for key in USUAL_COLUMNS}
     names = {*(name for usual in USUAL_COLUMNS.values() for name in usual), *filter(None, named.values())}

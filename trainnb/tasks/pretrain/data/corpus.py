@@ -187,7 +187,7 @@ class TextSplit:
             block["document"] += first
             yield block
 
-
+# %% ../../../../nbs/tasks/pretrain/data/corpus.ipynb #2d6b092e
 def _parts(documents: Iterable[str]) -> Iterator[list[str]]:
     part: list[str] = []
     size = 0

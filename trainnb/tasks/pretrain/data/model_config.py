@@ -65,7 +65,7 @@ class _Bert(BaseModel, extra="allow"):
     is_decoder: Literal[False] = False
     position_embedding_type: Literal["absolute"] = "absolute"
 
-
+# %% ../../../../nbs/tasks/pretrain/data/model_config.ipynb #ad3a5efd
 def _check_masked_lm(values: dict[str, Any], field: str) -> None:
     from transformers import CONFIG_MAPPING
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as kinds

@@ -68,7 +68,7 @@ def _describe(source: Path, folder: Path) -> None:
     (folder / "facts.json").write_text(json.dumps(facts))
     tokenizer.save_pretrained(folder / "tokenizer")
 
-
+# %% ../../../../nbs/tasks/pretrain/data/own_tokenizer.ipynb #01082c32
 @dataclass(frozen=True)
 class OwnTokenizer:
     """A tokenizer as the cache has it."""

@@ -168,6 +168,22 @@ def _convolve(encoder: Any, features: Tensor, positions: int) -> Tensor:
     silence = states[:, -2:-1].expand(-1, positions - states.shape[1], -1)
     return torch.cat([states[:, :-1].contiguous(), silence, states[:, -1:]], dim=1)
 
+# %% ../../../../nbs/tasks/whisper/model/forward.ipynb #17c18547
+def _adopt(layers: list[nn.Module]) -> None:
+    ours: dict[type, type[nn.Module]] = {WhisperEncoderLayer: EncoderLayer, WhisperDecoderLayer: DecoderLayer}
+    for layer in layers:
+        layer.__class__ = ours.get(type(layer), type(layer))
+
+
+def _run_layer(model: "Whisper", layer: nn.Module, states: Tensor, *inputs: Any) -> Tensor:
+    """Call one of `model`'s layers on the fast path, with activation checkpointing if that saves anything."""
+    # A frozen layer keeps activations too, if a gradient passes through it.
+    parts = chain([states], inputs, layer.parameters())
+    again = model.checkpointing and model.training and any(getattr(part, "requires_grad", False) for part in parts)
+    call = partial(checkpoint, layer, use_reentrant=False) if again else layer
+    output: Tensor = call(states, *inputs, fast=True)
+    return output
+
 # %% ../../../../nbs/tasks/whisper/model/forward.ipynb #0ca947b8
 class Whisper(nn.Module):
     """`WhisperForConditionalGeneration`, with the same parameter names. `stock` trains by its own forward pass."""
@@ -180,29 +196,16 @@ class Whisper(nn.Module):
         self.model, self.proj_out = whole.model, whole.proj_out
         self.model.encoder.embed_positions.requires_grad_(False)
         self.stock, self.checkpointing = stock, checkpointing
-        self._adopt_layers()
+        _adopt(self.blocks())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A model that an earlier release pickled holds transformers' layers."""
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._adopt_layers()
-
-    def _adopt_layers(self) -> None:
-        ours: dict[type, type[nn.Module]] = {WhisperEncoderLayer: EncoderLayer, WhisperDecoderLayer: DecoderLayer}
-        for layer in self.blocks():
-            layer.__class__ = ours.get(type(layer), type(layer))
+        _adopt(self.blocks())
 
     def blocks(self) -> list[nn.Module]:
         """The encoder's layers, then the decoder's."""
         return [*self.model.encoder.layers, *self.model.decoder.layers]
-
-    def _run(self, layer: nn.Module, states: Tensor, *inputs: Any) -> Tensor:
-        # A frozen layer keeps activations too, if a gradient passes through it.
-        parts = chain([states], inputs, layer.parameters())
-        again = self.checkpointing and self.training and any(getattr(part, "requires_grad", False) for part in parts)
-        call = partial(checkpoint, layer, use_reentrant=False) if again else layer
-        output: Tensor = call(states, *inputs, fast=True)
-        return output
 
     def _encode(self, features: Tensor, packing: FramePacking, group: Group | None = None) -> Tensor:
         encoder, ragged = self.model.encoder, None
@@ -215,7 +218,7 @@ class Whisper(nn.Module):
         stretch = group and Stretch(group, len(states))
         states = dropout(stretch.take(states) if stretch else states, encoder.dropout, self.training)
         for layer in encoder.layers:
-            states = self._run(layer, states, ragged, states.is_cpu and not self.checkpointing, stretch)
+            states = _run_layer(self, layer, states, ragged, states.is_cpu and not self.checkpointing, stretch)
         if stretch:
             states = stretch.gather(states) if packing.ragged else packing.pad(stretch.gather(states))
         encoded: Tensor = encoder.layer_norm(states)
@@ -252,7 +255,7 @@ class Whisper(nn.Module):
         states = decoder.embed_tokens(tokens) + decoder.embed_positions(tokens, position_ids=places)
         states = dropout(states, decoder.dropout, self.training)
         for layer in decoder.layers:
-            states = self._run(layer, states, encoded, packing, cache, few)
+            states = _run_layer(self, layer, states, encoded, packing, cache, few)
         read = states[:, -1] if labelled is None else states.flatten(0, 1).index_select(0, labelled)
         logits: Tensor = self.proj_out(decoder.layer_norm(read))
         return logits
