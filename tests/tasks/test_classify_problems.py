@@ -20,6 +20,7 @@ from trainnb.models.bert import PackedClassifier
 from trainnb.models.weights import fill, meta_parameters
 from trainnb.rundir.metrics import scalars
 from trainnb.tasks.classify.task import make_task
+from trainnb.training.hooks.runner import users_losses
 
 ROWS = np.arange(45)
 MULTI = {"task.problem": "multi_label", "task.label_column": "topics"}
@@ -126,7 +127,7 @@ def test_a_criterion_replaces_the_loss(job, overrides, usual):
     task.criterion = lambda logits, labels: 3 * usual(logits, labels)
     torch.testing.assert_close(mean_loss(task, model), 3 * before)
     assert len(task.predict(model, task.splits["test"].batch(ROWS[:7], None).inputs, bool)) == 7
-    task.criterion = lambda logits, labels: usual(logits, labels).mean()
+    task.criterion = partial(users_losses, lambda logits, labels: usual(logits, labels).mean())
     with pytest.raises(trainnb.TrainnbError, match="one value for each of the 4 targets"):
         mean_loss(task, model)
 

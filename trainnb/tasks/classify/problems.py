@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...models.class_loss import ClassLoss, users_losses
+from ...models.class_loss import ClassLoss
 from ..base import Criterion, Record
 from .data.labels import Classes
 from .settings import Problem, Settings
@@ -132,7 +132,7 @@ class MultiLabel(Objective):
         if criterion is None:
             targets = labels * (1 - self.smoothing) + self.smoothing / 2
             return F.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="none").mean(1)
-        return users_losses(criterion, logits, labels)
+        return criterion(logits, labels)
 
     def scores(self, predicted: list[Any], labels: Labels) -> dict[str, Any]:
         from sklearn.metrics import f1_score, precision_recall_fscore_support
@@ -167,7 +167,7 @@ class Regression(Objective):
 
     def losses(self, logits: Tensor, inputs: Mapping[str, Any], criterion: Criterion | None) -> Tensor:
         values, labels = logits[:, 0], inputs["labels"]
-        return users_losses(criterion, values, labels) if criterion else F.mse_loss(values, labels, reduction="none")
+        return criterion(values, labels) if criterion else F.mse_loss(values, labels, reduction="none")
 
     def scores(self, predicted: list[Any], labels: Labels) -> dict[str, Any]:
         from scipy import stats
