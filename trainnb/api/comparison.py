@@ -165,8 +165,12 @@ class RunTable:
 
         return pd.DataFrame(self.rows, columns=self.columns).set_index("run")
 
+    def text(self, rows: int | None = None) -> str:
+        """The table, or so many `rows` of it, and the conclusions."""
+        return "\n".join([self.table().to_string(max_rows=rows, max_colwidth=80), *self.conclusions])
+
     def __str__(self) -> str:
-        return "\n".join([self.table().to_string(), *self.conclusions])
+        return self.text()
 
 # %% ../../nbs/api/comparison.ipynb #3fdc9ed7
 def compare(

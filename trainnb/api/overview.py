@@ -23,8 +23,8 @@ from ..config.job import Job
 from ..rundir.files import RunDir, read_json
 from ..rundir.metrics import LogTail, last_evaluation
 
-# %% ../../nbs/api/overview.ipynb #e4cf80c6
-@dataclass(frozen=True)
+# %% ../../nbs/api/overview.ipynb #208a241c
+@dataclass(frozen=True, eq=False)
 class Overview:
     """One run. Without a `job` it could not be read, and `cause` says why."""
 
@@ -108,12 +108,8 @@ class OverviewReader:
         """The same object as last time, if nothing has changed."""
         stamps, last = (stamp(*self._job_files), stamp(*self._other_files)), self._last
         unchanged = stamps == self._stamps
-        if (
-            last
-            and unchanged
-            and last.state not in ("queued", "running")
-            and not read_json(self.files.link).get("active")
-        ):
+        mirroring = self.files.link.exists() and read_json(self.files.link).get("active")
+        if last and unchanged and last.state not in ("queued", "running") and not mirroring:
             return last
         try:
             if not self.files.status.is_file():
