@@ -1,109 +1,121 @@
-"""The kernel's CPU time for an edit in the form, and for the monitor of a run with a million logged updates.
+"""How long the views take in a real JupyterLab, by the browser's clock. It needs chromium and the `dev` extra.
 
-python benchmarks/widgets.py [--data TNEWS_FOLDER] [--steps 1000000]
+python benchmarks/widgets.py [--data TNEWS_FOLDER] [--steps 1000000] [--rounds 3]
 
-An edit is timed until its full check is shown, in all threads. The browser's share is not included.
+An edit is timed from its keystroke until the page has the full check's plan. A long run is timed from running its
+cell until its loss curve is drawn, each time in a new kernel that has only imported trainnb, on a page just loaded.
+A zoom is timed from entering a range until the curve has that range's single updates.
 """
 
 import argparse
 import json
 import random
-import statistics
+import sys
 import tempfile
-import time
-from collections.abc import Callable
-from functools import partial
+from pathlib import Path
+
+from common import machine, spread, table
 
 import trainnb
-from trainnb.config.job import Job
-from trainnb.config.registry import preset_files
 from trainnb.rundir.files import RunDir
-from trainnb.rundir.metrics import LogTail
-from trainnb.widgets.editor.editor import Editor, edit
-from trainnb.widgets.monitor import Monitor
 
-LINE = (
-    '{{"step": {}, "loss": {}, "learning_rate": 4.9871e-05, "grad_norm": 1.2837461233139038, '
-    '"step_seconds": 0.68512034, "samples": 64, "tokens": 8192}}\n'
-)
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+from lab import Lab, Notebook, jupyterlab  # noqa: E402
+
+PRESETS = ("tnews", "bert-large-two-phase", "ebranchformer-tiny", "gpt-tiny")
+EDITS = 7
 
 
-def milliseconds(action: Callable[[], object]) -> float:
-    start = time.process_time()
-    action()
-    return 1000 * (time.process_time() - start)
+def seconds(book: Notebook, action: str, condition: str) -> float:
+    """From the JavaScript `action` to the end of the frame in which `condition` holds. Both can use `panel.node`."""
+    return book.evaluate(f"""
+        const find = selector => panel.node.querySelector(selector), start = performance.now();
+        const enter = (box, value, event) => {{
+            box.value = value;
+            box.dispatchEvent(new Event(event, {{bubbles: true}}));
+        }};
+        {action};
+        do {{
+            await new Promise(requestAnimationFrame);
+            if (performance.now() - start > 120_000) throw Error("It did not happen in two minutes.");
+        }} while (!({condition}));
+        await new Promise(resolve => setTimeout(resolve));
+        return (performance.now() - start) / 1000;
+    """)
 
 
-class NowhereShown:
-    """Stands for a cell's output, so that the static form is made too."""
-
-    def update(self, content: dict[str, str], *, raw: bool) -> None:
-        pass
-
-
-def settle(editor: Editor) -> None:
-    """Wait until the form shows the full check."""
-    assert editor.widget and editor._preview
-    editor._preview.done.wait()
+def planned(batch: int) -> str:
+    """The condition that the editor shows the whole check of this batch size."""
+    shows = rf"/(^|[^\d,]){batch:,} \w+ an update/.test(text) && !text.includes('Reading the data')"
+    return f"(text => {shows})(find('.te-panel')?.innerText ?? '')"
 
 
-def type_batch(editor: Editor, size: int) -> None:
-    editor.form.boxes["global_batch_size"].value = str(size)
-    settle(editor)
+def time_edits(lab: Lab, preset: str, **parameters: str) -> list[float]:
+    book = lab.create(
+        lab.root / "edit.ipynb", f"import trainnb\ntrainnb.edit(trainnb.preset({preset!r}, **{parameters}))"
+    )
+    first, *sizes = (trainnb.preset(preset).global_batch_size + 32 * more for more in range(EDITS + 1))
+    book.run(0)
+    seconds(book, "", planned(first))
+    times = []
+    for size in sizes:
+        book.page.wait_for_timeout(700)
+        times.append(seconds(book, f"enter(find('[name=global_batch_size]'), {size}, 'input')", planned(size)))
+    lab.close_all()
+    return times
 
 
-def first_view(monitor: Monitor) -> None:
-    assert monitor.widget
-    monitor.refresh()
-
-
-def time_edits(label: str, job: Job) -> None:
-    editor = edit(job)
-    opening = milliseconds(partial(settle, editor))
-    editor._outputs.append(NowhereShown())
-    times = [milliseconds(partial(type_batch, editor, job.global_batch_size + 32 * more)) for more in range(1, 8)]
-    print(f"{label:<26} open {opening:5.0f}, edit {statistics.median(times):3.0f}, worst {max(times):3.0f} ms")
-
-
-def log_updates(files: RunDir, steps: range) -> None:
-    generator = random.Random(0)
-    with files.metrics.open("a") as file:
-        for step in steps:
-            file.write(LINE.format(step, generator.random()))
+def write_long_run(files: RunDir, steps: int) -> None:
+    """Lines as a worker writes them, with a validation every thousand."""
+    noise = random.Random(0).random
+    files.path.mkdir()
+    with files.metrics.open("w") as file:
+        for step in range(1, steps + 1):
+            file.write(
+                f'{{"step": {step}, "loss": {3 / step**0.1 + noise() / 5}, "grad_norm": {1 + noise()}, '
+                f'"learning_rate": {5e-5 * (1 - step / steps)}, "samples": 64, "tokens": 8192, '
+                f'"step_seconds": {0.6 + noise() / 10}}}\n'
+            )
             if step % 1000 == 0:
-                file.write(json.dumps({"step": step, "eval": {"loss": 0.5, "accuracy": 0.5}}) + "\n")
-    files.update_status(state="stopped", step=steps[-1], total_steps=steps[-1])
+                scores = {"loss": 3 / step**0.1 + 0.15, "accuracy": 1 - 1 / step**0.1}
+                file.write(json.dumps({"step": step, "eval": scores}) + "\n")
+    files.update_status(state="stopped", step=steps, total_steps=steps)
 
 
-def time_monitor(steps: int) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        files = RunDir(folder)
-        log_updates(files, range(1, steps + 1))
-        monitor = Monitor(trainnb.Run(folder))
-        first = milliseconds(partial(first_view, monitor))
-        times: list[float] = []
-        for start in range(steps + 1, steps + 71, 10):
-            log_updates(files, range(start, start + 10))
-            times.append(milliseconds(monitor.refresh))
-        assert f"update {steps + 70:,}" in monitor.progress.value
-        peer = milliseconds(LogTail(files.metrics).records)
-        print(
-            f"monitor, {steps:,} updates ({files.metrics.stat().st_size / 1e6:.0f} MB): first view {first:.0f} ms, ",
-            end="",
-        )
-        print(f"refresh {statistics.median(times):.0f} ms; json.loads of every line {peer:.0f} ms")
+def time_long_run(lab: Lab, steps: int) -> tuple[float, float]:
+    """The times to open it and to zoom."""
+    lab.reload()
+    book = lab.create(lab.root / "watch.ipynb", "import trainnb", "trainnb.Run('long').watch()")
+    book.run(0)
+    loss = "find('[aria-label=Loss] .js-plotly-plot')"
+    run = "panel.content.activeCellIndex = 1; jupyterapp.commands.execute('notebook:run-cell')"
+    opening = seconds(book, run, f"find('[aria-label=Loss] path.js-line') && {loss}._fullData[0].x.at(-1) == {steps}")
+    book.cell(1).get_by_alt_text("Loss, to update").wait_for(state="attached")
+    book.page.wait_for_timeout(1000)
+    first, last = steps // 2, steps // 2 + 20
+    zoom = f"find('[aria-label^=From]').value = {first}; enter(find('[aria-label^=To]'), {last}, 'change')"
+    zooming = seconds(book, zoom, f"String({loss}._fullData[0].x) == String({list(range(first - 1, last + 2))})")
+    lab.close_all()
+    return opening, zooming
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", help="the TNEWS folder, to time edits of a job with real data too")
+    parser.add_argument("--data", type=Path, help="the TNEWS folder, to time edits of a job with real data too")
     parser.add_argument("--steps", type=int, default=1_000_000)
+    parser.add_argument("--rounds", type=int, default=3, help="how often the long run is opened")
     arguments = parser.parse_args()
-    for name in preset_files():
-        time_edits(name, trainnb.preset(name))
-    if arguments.data:
-        time_edits("tnews with its data", trainnb.preset("tnews", data=arguments.data))
-    time_monitor(arguments.steps)
+    with tempfile.TemporaryDirectory() as root, tempfile.TemporaryDirectory() as home:
+        write_long_run(files := RunDir(Path(root, "long")), arguments.steps)
+        with jupyterlab(Path(root), Path(home)) as lab:
+            times = {f"An edit of {name}": time_edits(lab, name) for name in PRESETS}
+            if arguments.data:
+                times["An edit of tnews, with its data"] = time_edits(lab, "tnews", data=str(arguments.data.absolute()))
+            rounds = [time_long_run(lab, arguments.steps) for _ in range(arguments.rounds)]
+        size = f"{arguments.steps:,} updates ({files.metrics.stat().st_size / 1e6:.0f} MB)"
+    times[f"Opening {size}"], times["Zooming to single updates"] = map(list, zip(*rounds, strict=True))
+    print(machine())
+    print(table([{"What": name, "ms": spread((1000 * one for one in each), ",.0f")} for name, each in times.items()]))
 
 
 if __name__ == "__main__":

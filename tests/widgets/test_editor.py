@@ -212,7 +212,7 @@ def test_the_tutorial_under_papermill_has_only_static_forms(tiny_bert):
         "".join(cell["source"]).splitlines()[-1]: json.dumps(cell["outputs"]) for cell in cells if cell.get("outputs")
     }
     assert not any("widget-view" in output for output in shown.values())
-    assert "Learning rate, to update" in shown["editor"] and "<progress" in shown["run.watch()"]
+    assert "Learning rate, to update" in shown["editor"] and "progressbar" in shown["run.watch()"]
     assert shown['trainnb.runs("runs")'].count(">finished<") == 2
     assert "news_" in list(shown.values())[-1]
 

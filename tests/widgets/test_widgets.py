@@ -38,14 +38,13 @@ def test_markup_stays_text_everywhere(tiny_job):
     files.rank_log(0).write_text(MARKUP)
     monitor = trainnb.Run(files.path).watch()
     assert monitor.widget
-    wait_for(lambda: monitor.log.value)
+    wait_for(lambda: not monitor._following)
 
     def html(widget):
         own = widget.value if type(widget).__name__ == "HTML" else ""
         return own + "".join(map(html, getattr(widget, "children", ())))
 
-    views = (monitor,)
-    for page in (job._repr_html_(), *(view._repr_html_() for view in views), *(html(view.widget) for view in views)):
+    for page in (job._repr_html_(), monitor._repr_html_(), html(monitor.widget)):
         assert "&lt;img" in page and "<img src=x" not in page and "<img/" not in page
 
 
@@ -74,15 +73,16 @@ def test_the_monitor_follows_each_rank_until_the_end(tiny_job, monkeypatch):
         files.rank_log(rank).write_text(f"this is rank {rank}\n")
     monitor = trainnb.Run("run").watch()
     assert monitor.widget and trainnb.Run("run").watch() is monitor
-    wait_for(lambda: "this is rank 0" in monitor.log.value)
-    assert "about 01:00 left" in monitor.progress.value and "accuracy <b>0.5000" in monitor.curves.value
-    monitor.log_name.value = "rank-1.log"
+    wait_for(lambda: "this is rank 0" in monitor.logs.text)
+    assert "about 01:00" in monitor.progress.value and "accuracy <b>0.5000" in monitor.progress.value
+    monitor.logs.refresh("rank-1.log")
     files.note("a log that appears later")
     monitor.stop_button.click()
     assert files.stop_reason() == "cancelled"
     files.update_status(state="stopped")
+    monkeypatch.setattr("trainnb.rundir.lock.is_live", lambda run: False)
     wait_for(lambda: not monitor._following)
-    assert monitor.stop_button.disabled and "this is rank 1" in monitor.log.value
+    assert monitor.stop_button.disabled and "this is rank 1" in monitor.logs.text
 
 
 def test_the_preview_counts_what_training_truncates(tiny_job):

@@ -88,6 +88,7 @@ def _begin(run: RunDir, check: Check, terms: dict[str, Any]) -> None:
     """Bring the directory to where this attempt starts, and write what the workers read."""
     job, before = check.job, run.read_status().get("total_steps")
     damage = lost_results(run) if has_ended(run, job, check.total_steps) else None
+    reached = run.read_status()["step"]
     checkpoint = _starting_point(run, job, damage)
     step = checkpoint.step if checkpoint else 0
     if checkpoint:
@@ -108,7 +109,7 @@ def _begin(run: RunDir, check: Check, terms: dict[str, Any]) -> None:
     attempt |= {**terms, "keep_timing": trained and summary_is_whole(run)}
     write_json(run.attempt, {**attempt, "micro_batch_sizes": [plan.micro_batch_size for plan in check.plan.each_phase]})
     with open(run.environment, "a", encoding="utf-8") as file:
-        file.write(to_json({**describe_environment(), "step": step, "plan": check.plan.as_dict()}))
+        file.write(to_json({**describe_environment(), "step": step, "reached": reached, "plan": check.plan.as_dict()}))
     cleared = dict.fromkeys(("error", "reason", "rank", "loss"))
     run.update_status(state="running", activity="starting", step=step, total_steps=check.total_steps, **cleared)
 

@@ -38,7 +38,7 @@ def _parse_records(records: list[dict[str, Any]]) -> _Columns:
 
 
 def _parse_block(block: bytes) -> tuple[_Columns, list[dict[str, Any]]]:
-    """The columns of whole lines, and the evaluations among them. A damaged line raises ValueError."""
+    """The columns of whole lines, and the evaluations among them. Damage raises ValueError or TypeError."""
     import pyarrow as pa
     from pyarrow import json as arrow
 
@@ -46,7 +46,10 @@ def _parse_block(block: bytes) -> tuple[_Columns, list[dict[str, Any]]]:
     numeric = [one.name for one in table.schema if pa.types.is_integer(one.type) or pa.types.is_floating(one.type)]
     places = (match.start() for match in re.finditer(b'"eval"', block))
     evaluations = [json.loads(block[block.rfind(b"\n", 0, at) + 1 : block.index(b"\n", at)]) for at in places]
-    return {name: table[name].to_numpy().astype(np.float64, copy=False) for name in numeric}, evaluations
+    # By way of a tensor, since a column's own `to_numpy` imports pandas.
+    [batch] = table.select(numeric).combine_chunks().to_batches()
+    columns = batch.to_tensor(null_to_nan=True, row_major=False).to_numpy().astype(np.float64, copy=False)
+    return dict(zip(numeric, columns.T, strict=True)), evaluations
 
 # %% ../../nbs/rundir/history.ipynb #e7e36b00
 class _Table:
@@ -107,7 +110,7 @@ class History:
         """Read what is new."""
         if self._bytes_before() != self._last_bytes:
             self._forget()
-        with suppress(ValueError):  # From a damaged block on, lines are read one by one.
+        with suppress(ValueError, TypeError):  # From a damaged block on, lines are read one by one.
             while len(block := self._read(self._tail.position, _BLOCK_BYTES)) > _BACKLOG_BYTES:
                 block = block[: block.rindex(b"\n") + 1]
                 self._add(*_parse_block(block))

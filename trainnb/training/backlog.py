@@ -13,6 +13,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..common.errors import TrainnbError
+from ..rundir.checkpoints import saved_step
+from ..rundir.files import RunDir
 from .metrics.logger import MetricsLogger
 from .metrics.timing import WARM_UP_UPDATES, Clock
 from .runtime.distributed import DistContext
@@ -24,7 +26,10 @@ MAX_OVERFLOWS_IN_A_ROW = 40
 """More than it takes to halve any loss scale down to 1."""
 
 
-def not_finite(what: str, step: int, *, saved: bool = False) -> TrainnbError:
+def not_finite(what: str, step: int, run: RunDir, *, saved: bool = False) -> TrainnbError:
+    if not (saved or saved_step(run.checkpoints)):
+        advice = "There is no checkpoint to go on from. Start again with a lower learning_rate."
+        return TrainnbError(f"{what} is not finite at update {step}. {advice}")
     kept = "That update has a checkpoint" if saved else "Nothing was saved from there on"
     return TrainnbError(
         f"{what} is not finite at update {step}. {kept}. To go on from a checkpoint with a "
@@ -87,7 +92,7 @@ class Backlog:
                 state.overflows_in_a_row = state.overflows_in_a_row + 1 if overflow else 0
                 line |= {"loss_scale": update.values[2].item(), "overflows": state.overflows}
             if overflow and (not scaled or state.overflows_in_a_row >= MAX_OVERFLOWS_IN_A_ROW):
-                raise not_finite("The gradient" if self.loss_is_finite else "The loss", step)
+                raise not_finite("The gradient" if self.loss_is_finite else "The loss", step, self.logger.run)
             if step > self._warm_after:
                 state.timed_samples += line["samples"]
                 state.timed_tokens += line["tokens"]
@@ -110,4 +115,5 @@ class Backlog:
             for update in self._read:
                 terms, norm, *scale = update.values
                 if not scale and not (terms.isfinite().all() and norm.isfinite()):
-                    raise not_finite("The gradient" if terms.isfinite().all() else "The loss", update.record["step"])
+                    what = "The gradient" if terms.isfinite().all() else "The loss"
+                    raise not_finite(what, update.record["step"], self.logger.run)

@@ -232,7 +232,7 @@ def _validate(trainer: Trainer) -> tuple[float | None, bool]:
     scores = scalars(trainer.validation.scores or {})
     for name in {"loss", monitor or "loss"} & scores.keys():
         if not math.isfinite(scores[name]):
-            raise not_finite(f"The validation {name}", step, saved=0 < step == trainer.saved_step)
+            raise not_finite(f"The validation {name}", step, trainer.logger.run, saved=0 < step == trainer.saved_step)
     state.evaluated_step = step
     _require_monitored(trainer.job, trainer.validation)
     if trainer.job.monitors_own_score and monitor not in scores and step:

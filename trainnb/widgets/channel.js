@@ -23,6 +23,19 @@ function element(tag, properties = {}, ...children) {
   return made;
 }
 
+/** Keys pressed inside `node` are its own, and not the notebook's shortcuts. */
+function keepKeys(node) {
+  node.dataset.lmSuppressShortcuts = "true";
+}
+
+/** Call `act` when a value is entered. In a number box, Enter alone raises no change. */
+function onEntry(box, act) {
+  box.onchange = act;
+  box.onkeydown = (event) => {
+    if (event.key === "Enter") act();
+  };
+}
+
 /** Call `show` with a trait's value, now and whenever it changes. */
 function follow(model, name, show) {
   model.on(`change:${name}`, () => show(model.get(name)));

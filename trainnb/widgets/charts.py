@@ -95,5 +95,5 @@ def side_by_side(charts: Iterable[str]) -> str:
 def pictures_html(sources: Sequence[Source], count: int = 3) -> str:
     """The first `count` charts of `sources`: the loss, the validation scores, the learning rate and so on."""
     alone, charts = len(sources) == 1, list(lines_of(sources).items())[:count]
-    pictures = (_picture(title, lines, (280, 170), from_zero=False, legend=alone) for title, lines in charts)
+    pictures = (_picture(title, lines, (262, 165), from_zero=False, legend=alone) for title, lines in charts)
     return side_by_side(pictures) + ("" if alone else _key(sources))

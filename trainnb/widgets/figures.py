@@ -102,7 +102,7 @@ def traces(line: Line, *, alone: bool, span: Span | None, smoothing: float, grou
     if line.kind != "noisy" or size == 1 and not smoothing:
         return [_trace(line, logged, label())]
     steps, trend = means(points, size)
-    faint = {"opacity": 0.28, "showlegend": False, "line": {"color": line.colour, "width": 1}}
+    faint = {"opacity": 0.36, "showlegend": False, "line": {"color": line.colour, "width": 1}}
     return [
         _trace(line, logged, label() if alone else "", hoverinfo="all" if alone else "skip", **faint),
         _trace(
@@ -163,6 +163,7 @@ def _layout(title: str, span: Span, *, alone: bool, legend: bool) -> dict[str, A
         "spikecolor": "#888",
     }
     whole_steps = {"dtick": 1} if span[1] - span[0] < 8 else {}
+    from_zero = title in ("Learning rate", "Samples/s", *MINOR)
     digits = {"tickformat": ",d"} if span[1] - span[0] < span[1] / 10 else {}
     return {
         "template": {},
@@ -177,7 +178,7 @@ def _layout(title: str, span: Span, *, alone: bool, legend: bool) -> dict[str, A
         "showlegend": legend,
         "legend": {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"},
         "xaxis": {**axis, **pointer, **whole_steps, **digits, "range": list(span), "hoverformat": ",d"},
-        "yaxis": {**axis, "fixedrange": True, "exponentformat": "e" if title == "Learning rate" else "SI"},
+        "yaxis": {**axis, "fixedrange": True, "exponentformat": "e", "rangemode": "tozero" if from_zero else "normal"},
         "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
     }
 
@@ -197,7 +198,7 @@ def figures(
     groups: int = 400,
     without: Collection[str] = (),
 ) -> dict[str, Figure]:
-    """A figure for each logged series, by title. The first has the legend. A line is reduced to at most `groups` groups."""
+    """A figure for each logged series, by title. The first has the legend. `groups` limits a line's detail."""
     charts, alone, made = lines_of(sources), len(sources) == 1, dict[str, Figure]()
     shown, marks = span or _whole_span(charts), sources[0].marks if alone else ()
     for title in (title for title in charts if title not in without):
@@ -206,6 +207,8 @@ def figures(
             for line in charts[title]
             for trace in traces(line, alone=alone, span=span, smoothing=smoothing, groups=groups)
         ]
-        layout = _layout(title, shown, alone=alone, legend=not made) | {"shapes": _mark_lines(marks)}
+        layout = _layout(title, shown, alone=alone, legend=not made and bool(len(charts[title]) > 1 or marks)) | {
+            "shapes": _mark_lines(marks)
+        }
         made[title] = {"data": data + _mark_traces(() if made else marks), "layout": layout}
     return made

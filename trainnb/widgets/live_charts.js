@@ -53,16 +53,19 @@ class Panel {
 
   listen() {
     let pending;
+    let doubled = -Infinity; // plotly reports a double click's second half as a click too.
     this.plot.on("plotly_relayout", (change) => {
       if (Object.keys(change).some((key) => key.startsWith("xaxis.range"))) this.onZoom([...this.plot.layout.xaxis.range]);
     });
     this.plot.on("plotly_doubleclick", () => {
       clearTimeout(pending);
+      doubled = performance.now();
       this.onZoom(null);
     });
     this.plot.on("plotly_click", ({ points: [point] }) => {
       clearTimeout(pending);
-      if (this.onPick) pending = setTimeout(() => this.onPick(Math.max(1, Math.round(point.x))), DOUBLE_CLICK_MS);
+      if (!this.onPick || performance.now() - doubled < DOUBLE_CLICK_MS) return;
+      pending = setTimeout(() => this.onPick(Math.max(1, Math.round(point.x))), DOUBLE_CLICK_MS);
     });
   }
 
@@ -77,14 +80,17 @@ class Panel {
 function makeToolbar(adjust) {
   const smoothing = element("input", { type: "range", min: 0, max: 0.99, step: 0.01, value: 0 });
   const weight = element("span", { className: "trainnb-weight" }, "0");
-  const [from, to] = ["From update", "To update"].map((ariaLabel) => element("input", { type: "number", ariaLabel }));
+  const from = element("input", { type: "number", ariaLabel: "From update", placeholder: "first" });
+  const to = element("input", { type: "number", ariaLabel: "To update", placeholder: "last" });
+  let whole = [0, 1];
   const reset = element("button", { onclick: () => adjust({ span: null }) }, "Reset zoom");
   const more = element("input", { type: "checkbox", onchange: () => adjust({ more: more.checked }) });
   smoothing.oninput = () => adjust({ smoothing: smoothing.valueAsNumber });
-  from.onchange = to.onchange = () => {
-    const [first, last] = [from, to].map((box) => Number(box.value || box.placeholder));
+  const enterSpan = () => {
+    const [first, last] = [from, to].map((box, index) => Number(box.value || whole[index]));
     if (first <= last) adjust({ span: from.value || to.value ? [first - 0.5, last + 0.5] : null });
   };
+  [from, to].forEach((box) => onEntry(box, enterSpan));
   const node = element(
     "div",
     { className: "trainnb-toolbar" },
@@ -98,7 +104,7 @@ function makeToolbar(adjust) {
     reset.disabled = !settings.span;
     [Math.max(0, Math.ceil(range[0])), Math.floor(range[1])].forEach((step, index) => {
       const box = [from, to][index];
-      if (!settings.span) box.placeholder = step;
+      if (!settings.span) whole[index] = step;
       if (![from, to].includes(document.activeElement)) box.value = settings.span ? step : "";
     });
   };
@@ -168,6 +174,7 @@ function render({ model, el }) {
   for (const name of ["pointerup", "pointercancel"]) document.addEventListener(name, release, { signal: leaving.signal });
 
   toolbar.node.hidden = true;
+  keepKeys(el);
   el.classList.add("trainnb-charts");
   el.append(toolbar.node, grid);
   follow(model, "drawing", redraw);

@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['styled', 'code_html', 'error_html', 'nearby', 'sendable', 'View']
 
-# %% ../../nbs/widgets/view.ipynb #a7b84d63
+# %% ../../nbs/widgets/view.ipynb #5956b2d7
 import re
+import threading
+import time
 from abc import ABC, abstractmethod
 from functools import cached_property
 from html import escape
@@ -15,11 +17,13 @@ from typing import Any
 from uuid import uuid4
 
 import ipywidgets as w
+import traitlets
 from IPython.display import display
 
 from ..api.progress import is_headless
 from ..common.errors import Finding, TrainnbError
 from ..common.html import findings_html, plain
+from .channel import Responsive, asset
 
 # %% ../../nbs/widgets/view.ipynb #e4a1f4c4
 _STYLE = """
@@ -57,9 +61,6 @@ _STYLE = """
 .trainnb-panel .lm-TabBar-tab { flex: 0 1 auto !important; min-width: 0 !important; }
 .trainnb-panel > .widget-tab-contents { padding: 8px; box-sizing: border-box; }
 .trainnb-panel pre { max-height: 700px; overflow: auto; }
-.trainnb-log { max-height: 170px; overflow: auto; display: flex; flex-direction: column-reverse; }
-.trainnb-log { background: var(--jp-layout-color2, #8882); padding: 4px 6px; }
-.trainnb-log .widget-html-content { flex: none; }
 .trainnb-runs .widget-checkbox { width: auto; margin-right: 12px; }
 """
 
@@ -91,6 +92,25 @@ def sendable(text: str) -> str:
     """`text` without lone surrogates. They stand for the bytes of a file name that is not UTF-8, and cannot be sent."""
     return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
+# %% ../../nbs/widgets/view.ipynb #6ae832e6
+class _Connection(Responsive):
+    _esm = asset("channel.js", "view.js")
+    mark = traitlets.Unicode().tag(sync=True)
+
+
+_DISCONNECTED = '<div role="status"><b>Disconnected.</b> This view has lost its kernel. Run the cell again.</div>'
+
+
+def _hide_static(mark: str) -> str:
+    live = f".{mark}-live:not(.trainnb-lost, .jupyter-widgets-disconnected)"
+    in_lab = f".jp-OutputArea-child:has({live}) + .jp-OutputArea-child:has(.{mark})"
+    return f"{in_lab}, .{mark}:not(.jp-OutputArea-child *) {{ display: none !important; }}"
+
+
+def _dated(html: str, advice: str = "") -> str:
+    when = time.strftime("%Y-%m-%d %H:%M:%S %Z")
+    return f'<div style="color:#888;font-size:12px;margin-bottom:4px">Snapshot of {when}. {advice}</div>{html}'
+
 # %% ../../nbs/widgets/view.ipynb #d2424889
 class View(ABC):
     """Something with a live form and a static one."""
@@ -98,6 +118,9 @@ class View(ABC):
     def __init__(self) -> None:
         self._mark = f"trainnb-{uuid4().hex[:12]}"
         self._outputs: list[Any] = []
+        self._kept: tuple[float, dict[str, str]] = (0, {})
+        """The newest static form, and when its making began. Several threads may be making one."""
+        self._keeping = threading.Lock()
 
     @abstractmethod
     def _build(self) -> list[Any]:
@@ -110,28 +133,34 @@ class View(ABC):
     @cached_property
     def widget(self) -> Any:
         """The live form alone, to put among other ipywidgets."""
-        hide = f".{self._mark}, .jp-OutputArea-child:has(.{self._mark}) {{ display: none !important; }}"
-        style = w.HTML(f"<style>{_STYLE}{hide}</style>", layout={"display": "none"})
-        return w.VBox([style, *self._build()]).add_class("trainnb")
+        style = f"<style>{_STYLE}{asset('view.css')}{_hide_static(self._mark)}</style>"
+        connection = _Connection({"resend": self._send_static}, mark=self._mark, layout={"display": "none"})
+        box = w.VBox([styled(w.HTML(style + _DISCONNECTED), "notice"), connection, *self._build()])
+        return box.add_class("trainnb").add_class(f"{self._mark}-live")
 
     def _static(self) -> dict[str, str]:
         """It hides the output above it, if that is a widget's error message."""
         above = f".jp-OutputArea-child:has(+ .jp-OutputArea-child .{self._mark}):not(:has(.trainnb))"
-        html = f'<style>{above} {{ display: none; }}</style><div class="{self._mark}">{self._repr_html_()}</div>'
+        dated = _dated(self._repr_html_(), "Run the cell for the live view.")
+        html = f'<style>{above} {{ display: none; }}</style><div class="{self._mark}">{dated}</div>'
         return {"text/html": sendable(html), "text/plain": sendable(repr(self))}
+
+    def _send_static(self, *made: tuple[float, dict[str, str]]) -> None:
+        with self._keeping:
+            self._kept = max([self._kept, *made], key=lambda one: one[0])
+            for output in self._outputs if self._kept[1] else ():
+                output.update(self._kept[1], raw=True)
 
     def _keep_static(self) -> None:
         """Bring the static form up to date, wherever this view is shown."""
-        content = self._static() if self._outputs else {}
-        for output in list(self._outputs):
-            output.update(content, raw=True)
+        if self._outputs:
+            self._send_static((time.monotonic(), self._static()))
 
     def _ipython_display_(self) -> None:
         if is_headless():
-            display({"text/html": sendable(self._repr_html_()), "text/plain": sendable(repr(self))}, raw=True)
+            display({"text/html": sendable(_dated(self._repr_html_())), "text/plain": sendable(repr(self))}, raw=True)
             return
         display({**self.widget._repr_mimebundle_(), "text/plain": ""}, raw=True)
-        if output := display(first := self._static(), raw=True, display_id=True):
+        if output := display(self._static(), raw=True, display_id=True):
             self._outputs.append(output)
-            if self._static() != first:  # A thread has moved on meanwhile.
-                self._keep_static()
+            self._keep_static()  # A thread may have moved on meanwhile.
