@@ -15,7 +15,6 @@ import trainnb
 from trainnb.checks import dry_run as planner_side
 from trainnb.training.dry_run.tally import Tally
 from trainnb.training.dry_run.update import dry_run
-from trainnb.widgets.editor.preview import pages
 
 pytestmark = pytest.mark.slow
 ROWS, TOKENS = 16, 64
@@ -136,7 +135,7 @@ def test_plain_replicas_of_any_encoder_send_their_gradients_once(preset, family)
 def test_only_showing_a_check_starts_the_process_and_only_once(tmp_path, monkeypatch):
     monkeypatch.setenv("TRAINNB_CACHE", str(tmp_path))
     made = tmp_path / "layout-dry-run"
-    assert "by arithmetic" in pages(llama(), read_data=True)[0] and trainnb.check(llama()).layouts
+    assert "by arithmetic" in trainnb.edit(llama())._repr_html_() and trainnb.check(llama()).layouts
     assert not made.exists()
     program = "import sys, trainnb; print(trainnb.check(trainnb.load_job(sys.argv[1])), 'torch' in sys.modules)"
     trainnb.save_job(llama(), tmp_path / "job.yaml")

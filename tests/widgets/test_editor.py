@@ -1,6 +1,7 @@
 """The editor, driven without a browser."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -13,11 +14,17 @@ from helpers import REPOSITORY, command, is_alive, last_step, wait_for
 import trainnb
 from trainnb.config.presets import resolve_parameters
 from trainnb.config.registry import preset_files
-from trainnb.widgets.editor import preview as panel
+from trainnb.widgets.editor import checker, files, preview
 from trainnb.widgets.editor.command import papermill_command
 from trainnb.widgets.editor.state import FormState
 
 MARKUP = "<img src=x onerror=alert(1)>"
+SCRIPT = """#!/bin/bash
+#SBATCH --gres=gpu:4 --partition=big
+touch was-run
+torchrun --nproc_per_node 4 run_glue.py --model_name_or_path /absent/bert --data_dir /absent/tnews \\
+  --per_device_train_batch_size 16 --num_train_epochs 3 --odd_flag 1
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -26,57 +33,61 @@ def _in_a_folder_and_offline(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
-def opened(source):
-    editor = trainnb.edit(source)
-    assert editor.widget.children
-    assert editor._preview.done.wait(300)
-    return editor
+class Form:
+    """Sends what the browser would, and waits for the check."""
 
+    def __init__(self, source):
+        self.editor = trainnb.edit(source)
+        assert self.editor.widget.children
+        self.controller, self.page = self.editor._controller, self.editor._controller.page
+        self.do("dismiss")
 
-def fill(editor, path, text):
-    """Open the field's group and type, and give the text of each tab."""
-    form = editor.form
-    form.widget.selected_index = [path in paths for paths in form.groups.values()].index(True)
-    form.boxes[path].value = text
-    assert editor._preview.done.wait(300)
-    return dict(zip(panel.TITLES, (tab.value for tab in editor._preview.tabs), strict=True))
+    def do(self, *request):
+        """The text of the notice that it leaves."""
+        self.controller.handle(*request)
+        wait_for(lambda: self.controller.checker.done.is_set() and not self.page.bar["busy"], period=0.01)
+        return (self.page.bar["notice"] or self.page.bar["outcome"] or {}).get("text")
 
+    def accept(self):
+        return self.do("accept", self.page.bar["notice"]["id"])
 
-def click(editor, button, file=None):
-    if file:
-        editor.file.value = file
-    editor.buttons[button].click()
-    return editor.message.value
+    def findings(self, path):
+        return [one["message"] for one in self.page.preview["findings"] if one["field"] == path]
 
 
 @pytest.mark.parametrize("name", preset_files())
 def test_opening_and_saving_gives_the_same_job(name):
-    job, editor = trainnb.preset(name), opened(name)
-    for index in range(len(editor.form.groups)):
-        editor.form.widget.selected_index = index
-    assert editor.form.boxes.keys() == editor.form.state.fields.keys() - {"preset", "task.kind"}
-    assert "Saved" in click(editor, "Save")
-    assert trainnb.load_job("job.yaml") == editor.job == job
+    job, form = trainnb.preset(name), Form(name)
+    assert form.do("save", "job.yaml") == "Saved job.yaml."
+    assert trainnb.load_job("job.yaml") == form.editor.job == job
+    assert next(preset["about"] for preset in form.page.outline["presets"] if preset["name"] == name)
+    labels = [(box["group"], box["label"]) for box in form.page.outline["boxes"]]
+    assert len(set(labels)) == len(labels)
+    assert not [one for one in form.page.preview["findings"] if not one["field"] or " -p " in one["message"]]
 
     # Nor does anything change if the text of every box is typed again.
     state = FormState(job)
-    state.typed = {path: box.value for path, box in editor.form.boxes.items()}
-    state.type("seed", state.typed["seed"])
+    state.typed = dict(form.page.rows["text"])
+    state.refresh()
     assert state.job == job
 
 
 def test_an_edit_shows_in_every_tab(tiny_job):
-    editor = opened(tiny_job(None, zero_stage=2))
-    tabs = fill(editor, "global_batch_size", "4096")
-    assert "4,096 examples an update" in tabs["Plan"] and "Learning rate, to update 10" in tabs["Plan"]
-    assert "of the host memory" in tabs["Plan"]
-    assert "train_batch_size&quot;: 4096" in tabs["DeepSpeed"] and "global_batch_size: 4096" in tabs["YAML"]
-    assert (
-        "-p global_batch_size 4096" in tabs["papermill"]
-        and trainnb.check(editor.job).run_dir.path.name in tabs["Batch script"]
+    form = Form(tiny_job(None, zero_stage=2))
+    form.do("type", "global_batch_size", "4096")
+    shown, run_dir = form.page.preview, trainnb.check(form.editor.job).run_dir.path
+    assert "4,096 examples an update" in shown["plan"] and "Learning rate, to update 10" in shown["plan"]
+    assert "Memory on each host" in shown["plan"] and (shown["place"]["path"], shown["place"]["state"]) == (
+        str(run_dir),
+        "new",
     )
-    assert "Preset: 32" in editor.form.notes["global_batch_size"].value
-    assert "4,096 examples an update" in editor._repr_html_()
+    assert (
+        '"train_batch_size": 4096' in shown["deepspeed"]["text"] and "global_batch_size: 4096" in shown["yaml"]["text"]
+    )
+    assert "-p global_batch_size 4096" in shown["papermill"]["text"]
+    assert form.page.script == {"text": trainnb.batch_script(form.editor.job), "remark": ""}
+    assert form.page.rows["was"]["global_batch_size"] == "32"
+    assert "4,096 examples an update" in form.editor._repr_html_()
 
 
 @pytest.mark.parametrize(
@@ -88,8 +99,8 @@ def test_an_edit_shows_in_every_tab(tiny_job):
         ("global_batch_size", "", "a whole number"),
         ("learning_rate", "0,001", "a number, such as 0.5"),
         ("learning_rate", "nan", "finite"),
-        ("learning_rate", "[1", "learning_rate, line 1"),
-        ("epochs", "", "exactly one of epochs and max_steps"),
+        ("learning_rate", "[1", "line 1"),
+        ("epochs", "", "exactly one of epochs and"),
         ("optimizer.betas", "0.9, 1.5", "less than 1"),
         ("schedule.hold_fraction", "0.95", "more than the whole run"),
         ("checkpoints.monitor", "acuracy", "Did you mean accuracy"),
@@ -97,70 +108,165 @@ def test_an_edit_shows_in_every_tab(tiny_job):
     ],
 )
 def test_an_invalid_value_stays_at_its_field_and_blocks_everything(tiny_job, path, text, message):
-    editor = opened(tiny_job(None, epochs=1))
-    fill(editor, path, text)
-    fill(editor, "max_eval_examples", "7")
-    assert editor.form.boxes[path].value == text and message in editor.form.notes[path].value
-    assert list(editor.form.state.errors) == [path]
+    form = Form(tiny_job(None, epochs=1))
+    form.do("type", path, text)
+    form.do("type", "max_eval_examples", "7")
+    assert form.page.rows["text"][path] == text and message in form.page.rows["error"][path]
+    assert list(form.page.rows["error"]) == [path]
     with pytest.raises(trainnb.TrainnbError, match=message):
-        _ = editor.job
-    assert all(message in click(editor, button) for button in ("Save", "Run", "Submit"))
+        _ = form.editor.job
+    assert all(message in form.do(*request) for request in (["save", "job.yaml"], ["run"], ["submit"]))
     assert not list(Path().iterdir())
 
 
 def test_slow_data_does_not_hold_up_the_plan(tiny_job, monkeypatch):
-    editor, go, check = opened(tiny_job(None)), threading.Event(), panel.check_job
+    form, go, check = Form(tiny_job(None)), threading.Event(), preview.check_job
     monkeypatch.setattr(
-        panel, "check_job", lambda job, read_data: (read_data and go.wait(), check(job, read_data=read_data))[1]
+        preview, "check_job", lambda job, read_data: (read_data and go.wait(), check(job, read_data=read_data))[1]
     )
     for size in "56":
-        editor.form.boxes["global_batch_size"].value = size
-    plan = editor._preview.tabs[0]
-    assert "6 examples an update" in plan.value and "Reading the data" in plan.value
+        form.controller.handle("type", "global_batch_size", size)
+    wait_for(lambda: "6 examples an update" in form.page.preview["plan"])
+    assert not form.page.preview["whole"]
     go.set()
-    assert editor._preview.done.wait(300)
-    assert "6 examples an update" in plan.value and "45 train" in plan.value
+    form.do("dismiss")
+    assert "6 examples an update" in form.page.preview["plan"] and "45 train" in form.page.preview["plan"]
 
 
-def test_presets_keep_their_edits_and_files_are_not_replaced_unasked():
-    editor = opened("bert-large-two-phase")
-    fill(editor, "seed", "7")
-    editor.presets.value = "bert-1.5b-gaudi"
-    assert editor.job == trainnb.preset("bert-1.5b-gaudi")
-    editor.presets.value = "bert-large-two-phase"
-    Path("job.yaml").write_text("mine")
-    assert "Click Save again" in click(editor, "Save") and Path("job.yaml").read_text() == "mine"
-    assert "error" in click(editor, "Load", "absent.yaml")
-    assert "Click Save again" in click(editor, "Save", "job.yaml"), "an earlier question is not an answer"
-    assert "Saved" in click(editor, "Save")
-    editor.presets.value = "bert-1.5b-gaudi"
-    assert "Loaded" in click(editor, "Load")
-    assert (editor.job.seed, editor.presets.value) == (7, "bert-large-two-phase")
-    fill(editor, "seed", "8")
-    assert not editor.message.value
-    assert "Click Load again" in click(editor, "Load") and editor.job.seed == 8
-    assert "Loaded" in click(editor, "Load") and editor.job.seed == 7
+def test_the_layouts_that_fit_follow_the_plan(tiny_job):
+    form = Form(tiny_job(None, processes=2))
+    assert "recommended" in form.page.layouts and "recommended" not in form.page.preview["plan"]
+    form.do("type", "processes", "1")
+    assert not form.page.layouts
+
+
+def test_a_column_that_is_not_found_is_asked_for_at_its_field_until_the_file_has_it(tiny_job, monkeypatch):
+    monkeypatch.setattr(checker.Checker, "POLL_SECONDS", 0.05)
+    Path("data").mkdir()
+    rows = "".join(f"row {number},{number % 2}\n" for number in range(40))
+    Path("data/train.csv").write_text(f"odd,label\n{rows}")
+    form = Form(tiny_job(None, data="data"))
+    form.do("appear", "view", True)
+    assert form.findings("task.text_column")[0].endswith("Say which to use: Text column.")
+    Path("data/train.csv").write_text(f"text,label\n{rows}")
+    wait_for(lambda: "36 train" in form.page.preview["plan"])
+    assert not form.findings("task.text_column")
+    form.do("appear", "view", False)
+
+
+def test_a_remote_profile_starts_no_process(tiny_job, monkeypatch):
+    Path("site.yaml").write_text("login: cluster.invalid\nremote_dir: /scratch/me\n")
+    started = []
+    monkeypatch.setattr(subprocess.Popen, "__init__", lambda self, *arguments, **options: started.append(arguments))
+    form = Form(tiny_job(None, cluster="site.yaml"))
+    form.do("type", "data", "remote:/data/news")
+    assert (
+        "checked on cluster.invalid" in form.findings("data")[0]
+        and "made on cluster.invalid" in form.page.script["remark"]
+    )
+    assert form.page.preview["place"]["about"] == "Named on cluster.invalid at submission." and not started
+
+
+def test_presets_keep_their_edits_and_loading_over_them_asks():
+    form = Form("bert-large-two-phase")
+    form.do("type", "seed", "7")
+    form.do("pick", "bert-1.5b-gaudi")
+    assert form.editor.job == trainnb.preset("bert-1.5b-gaudi")
+    form.do("pick", "bert-large-two-phase")
+    form.do("save", "job.yaml")
+    form.do("pick", "bert-1.5b-gaudi")
+    assert form.do("load", "absent.yaml") == "There is no absent.yaml."
+    assert form.do("load", "job.yaml") == "Loaded job.yaml."
+    assert (form.editor.job.seed, form.page.bar["preset"]) == (7, "bert-large-two-phase")
+    assert not form.do("type", "seed", "8")
+    assert all("are not saved" in form.do("load", "job.yaml") for _ in range(2)) and form.editor.job.seed == 8
+    assert "Loaded" in form.accept() and form.editor.job.seed == 7
     with pytest.raises(trainnb.TrainnbError, match=r"this Editor is not one\. Pass its \.job"):
-        trainnb.train(editor)
+        trainnb.train(form.editor)
 
 
-def test_a_launch_script_is_loaded_and_saved_with_its_site(tiny_bert):
-    script = f"""#!/bin/bash
-#SBATCH --gres=gpu:4 --partition=big
-touch was-run
-torchrun --nproc_per_node 4 run_glue.py --model_name_or_path {tiny_bert} --data_dir /data/tnews \\
-  --per_device_train_batch_size 16 --num_train_epochs 3 --odd_flag 1
-"""
-    Path("train.sh").write_text(script)
-    editor = opened("bert-large-two-phase")
-    click(editor, "Load", "train.sh")
-    assert editor.job == trainnb.edit("train.sh").job and editor.form.boxes["global_batch_size"].value == "64"
-    fill(editor, "epochs", "5")
-    assert "ends in .yaml" in click(editor, "Save", "train.sh")
-    click(editor, "Save", "train.yaml")
-    assert trainnb.load_job("train.yaml").epochs == 5 and "partition: big" in Path("train.site.yaml").read_text()
-    assert "odd_flag" in editor.remarks.value and "odd_flag" in editor._repr_html_()
-    assert Path("train.sh").read_text() == script and not Path("was-run").exists()
+def test_save_replaces_only_its_own_text_or_what_was_agreed_to():
+    trainnb.save_job(trainnb.preset("bert-large-two-phase"), real := Path("real.yaml"))
+    Path("job.yaml").symlink_to(real)
+    form = Form("job.yaml")
+    for seed in "12":
+        form.do("type", "seed", seed)
+        assert form.do("save", "job.yaml") == "Saved job.yaml."
+    assert Path("job.yaml").is_symlink() and trainnb.load_job(real).seed == 2
+
+    real.write_text(commented := "# why\npreset: bert-large-two-phase\n")
+    form = Form("job.yaml")
+    assert "not saved from this form" in form.do("save", "job.yaml")
+    question = form.page.bar["notice"]["id"]
+    form.do("type", "seed", "3")
+    form.do("accept", question)
+    assert real.read_text() == commented, "an edit takes the question back"
+    form.do("save", "job.yaml")
+    real.write_text(commented + "# more\n")
+    assert "not saved from this form" in form.accept(), "the answer was about other text"
+    assert "kept as real.yaml.1.bak" in form.accept()
+    assert Path("real.yaml.1.bak").read_text() == commented + "# more\n" and trainnb.load_job(real).seed == 3
+
+    Path("folder.yaml").mkdir()
+    refusals = {
+        " ": "Type a file's name",
+        "folder.yaml": "Is a directory",
+        "no/job.yaml": "Cannot write",
+        "a.sh": "ends in .yaml",
+    }
+    assert all(message in form.do("save", name) for name, message in refusals.items())
+
+
+def test_a_launch_script_is_loaded_and_saved_with_its_site():
+    Path("train.sh").write_text(SCRIPT)
+    form = Form("bert-large-two-phase")
+    form.do("load", "train.sh")
+    assert form.editor.job == trainnb.edit("train.sh").job and form.page.rows["text"]["global_batch_size"] == "64"
+    form.do("type", "epochs", "5")
+    assert "save it first" in form.page.preview["papermill"]["text"]
+    form.do("save", "my train.yaml")
+    assert form.page.preview["papermill"]["text"].startswith("papermill")
+    assert form.page.preview["papermill"]["text"].endswith("-r config 'my train.yaml'")
+    assert trainnb.load_job("my train.yaml").epochs == 5 and "partition: big" in Path("my train.site.yaml").read_text()
+    assert "odd_flag" in str(form.page.outline["remarks"]) and "odd_flag" in form.editor._repr_html_()
+    assert Path("train.sh").read_text() == SCRIPT and not Path("was-run").exists()
+
+
+def test_resetting(tiny_job):
+    form = Form(job := tiny_job(None))
+    form.do("type", "learning_rate", "fast")
+    for path in ("learning_rate", "max_steps"):
+        form.do("reset", path)
+    preset = trainnb.preset("tnews")
+    assert form.editor.job == (partly := trainnb.change(job, learning_rate=preset.learning_rate, epochs=preset.epochs))
+    form.do("reset_all")
+    assert form.editor.job == preset and not form.page.rows["was"]
+    form.accept()
+    assert form.editor.job == partly
+
+
+def test_only_a_run_dir_that_the_user_did_not_give_is_let_go(tiny_job):
+    Path("run").mkdir()
+    trainnb.save_job(job := tiny_job("run"), "run/config.yaml")
+    trainnb.save_job(job, "job.yaml")
+    for source, run_dir in [("run", None), ("run/config.yaml", None), (job, None), ("job.yaml", job.run_dir)]:
+        form = Form(source)
+        assert form.editor.job == job and form.page.bar["file"] == "job.yaml"
+        form.do("type", "seed", "1")
+        assert form.editor.job.run_dir == run_dir
+
+
+def test_the_picker_lists_a_large_folder_in_part_and_any_name(tmp_path):
+    for number in range(files.MOST_ENTRIES + 5):
+        Path(f"clip-{number}.wav").touch()
+    Path(os.fsdecode(b"\xff.csv")).touch()
+    Path("loop").symlink_to("loop")
+    assert (files.listing("")["more"], files.listing("a/b/c")["folder"]) == (7, str(tmp_path))
+    assert [entry["value"] for entry in files.listing("P-304")["entries"]] == ["clip-304.wav"]
+    page, sent = Form("bert-large-two-phase").page, []
+    page.send = sent.append
+    page.ask("receive", id="1", request=["browse", "csv"]).result()
+    assert sent[0]["result"]["entries"][0]["name"] == "\ufffd.csv"
 
 
 @pytest.mark.parametrize(
@@ -184,12 +290,19 @@ def test_the_papermill_command_gives_the_same_job(name, changes):
     )
 
 
+def test_markup_stays_text(tiny_job):
+    form = Form(tiny_job(None, data=MARKUP.replace(" ", "/"), overrides={"task.text_column": MARKUP}))
+    form.do("type", "seed", MARKUP)
+    for page in (form.editor._repr_html_(), form.page.preview["plan"]):
+        assert "&lt;img" in page and "<img src=x" not in page and "<img/" not in page
+
+
 @pytest.mark.slow
 def test_a_run_from_the_button_saves_and_stops_when_its_kernel_is_killed(tiny_job, tmp_path):
     import psutil
 
     trainnb.save_job(tiny_job(tmp_path / "run", max_steps=10**6, eval_every=0), "job.yaml")
-    code = "import sys, trainnb; e = trainnb.edit('job.yaml'); e.widget; e.buttons['Run'].click(); sys.stdin.read()"
+    code = "import sys, trainnb; e = trainnb.edit('job.yaml'); e.widget; e._controller.handle('run'); sys.stdin.read()"
     with psutil.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as kernel:
         try:
             wait_for(lambda: last_step("run"), timeout=600)
@@ -215,12 +328,3 @@ def test_the_tutorial_under_papermill_has_only_static_forms(tiny_bert):
     assert "Learning rate, to update" in shown["editor"] and "progressbar" in shown["run.watch()"]
     assert shown['trainnb.runs("runs")'].count(">finished<") == 2
     assert "news_" in list(shown.values())[-1]
-
-
-def test_markup_stays_text(tiny_job):
-    job = tiny_job(None, data=MARKUP.replace(" ", "/"), overrides={"task.text_column": MARKUP})
-    editor = opened(job)
-    fill(editor, "seed", MARKUP)
-    click(editor, "Load", MARKUP)
-    for page in (editor._repr_html_(), editor.message.value, *(tab.value for tab in editor._preview.tabs)):
-        assert "&lt;img" in page and "<img src=x" not in page and "<img/" not in page

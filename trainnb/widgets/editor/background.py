@@ -23,6 +23,7 @@ from ...cluster.submit.status import is_active
 from ...common.errors import RunFailed, RunStopped, TrainnbError
 from ...config.files import load_job, save_job
 from ...config.job import Job
+from ...rundir.resume import is_finished
 
 # %% ../../../nbs/widgets/editor/background.ipynb #8dfe5274
 def child(job_file: str, message_file: str) -> None:
@@ -42,13 +43,16 @@ def child(job_file: str, message_file: str) -> None:
         Path(message_file).write_text(message, encoding="utf-8", errors="replace")
 
 
-def train_in_background(job: Job, started: Callable[[Run], None]) -> None:
-    """Train `job`, calling `started` once there is a run to watch. This waits for its end, so call it in a thread."""
+def train_in_background(job: Job, started: Callable[[Run, bool], None]) -> None:
+    """Train `job`. This waits for its end, so call it in a thread.
+
+    `started` is called once there is a run to watch, with whether it had to be started.
+    """
     check = check_here(job)
     check.require()
     files = check.run_dir
-    if is_active(files):
-        return started(Run(files.path))
+    if is_active(files) or is_finished(files, job, check.total_steps):
+        return started(Run(files.path), False)
     with tempfile.TemporaryDirectory() as folder:
         job_file, message = Path(folder, "job.yaml"), Path(folder, "message")
         save_job(job, job_file)
@@ -66,7 +70,7 @@ def train_in_background(job: Job, started: Callable[[Run], None]) -> None:
             before, shown = files.read_status(), False
             while not shown and process.poll() is None:
                 if shown := (status := files.read_status()) != before and status["state"] == "running":
-                    started(Run(files.path))
+                    started(Run(files.path), True)
                 time.sleep(0.1)
             process.wait()
         if message.exists():
@@ -74,4 +78,4 @@ def train_in_background(job: Job, started: Callable[[Run], None]) -> None:
     if not shown and process.returncode:
         raise TrainnbError(f"The launcher ended with code {process.returncode} before the run began.")
     if not shown:
-        started(Run(files.path))
+        started(Run(files.path), True)

@@ -29,12 +29,14 @@ def parameters_of(job: Job) -> dict[str, Any]:
     overrides = {path: value for path, value in changes.items() if path not in own}
     return {"preset": job.preset, **own, **({"overrides": overrides} if overrides else {})}
 
-# %% ../../../nbs/widgets/editor/command.ipynb #26093de7
-def papermill_command(job: Job) -> str:
-    """The command that runs `job` through its task's recipe."""
+# %% ../../../nbs/widgets/editor/command.ipynb #f7987183
+def papermill_command(job: Job, file: str = "job.yaml", *, saved: bool = False) -> str:
+    """The command that runs `job` through its task's recipe. One without a preset is read from its `file`."""
     lines = [shlex.join(["papermill", nearby(recipe_file(job.task.recipe)), "report.ipynb"])]
     if preset_of(job) is None:
-        return f"# This job has no preset: save it as job.yaml first.\n{lines[0]} -r config job.yaml"
+        return (
+            "# This job has no preset, so save it first.\n" * (not saved) + f"{lines[0]} -r config {shlex.quote(file)}"
+        )
     for name, value in parameters_of(job).items():
         value = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict) else value
         lines.append(shlex.join(["-r", name, value] if isinstance(value, str) else ["-p", name, format_value(value)]))

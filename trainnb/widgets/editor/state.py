@@ -8,8 +8,9 @@ __all__ = ['alternative', 'FormState']
 # %% ../../../nbs/widgets/editor/state.ipynb #34fe8ed2
 from ...common.errors import TrainnbError
 from ...config.changes import make_job
-from ...config.display import leaves
+from ...config.display import leaves, origin
 from ...config.fields import Section, walk
+from ...config.identity import differences
 from ...config.job import Job
 from .values import from_text, to_text
 
@@ -25,10 +26,10 @@ def alternative(job: Job, path: str) -> str | None:
 
 # %% ../../../nbs/widgets/editor/state.ipynb #63e399da
 class FormState:
-    """`start` with what has been typed."""
+    """`start` with what has been typed. With `of_run`, its `run_dir` is only where it was found."""
 
-    def __init__(self, start: Job) -> None:
-        self.start = start
+    def __init__(self, start: Job, *, of_run: bool = False) -> None:
+        self.start, self.of_run = start, of_run
         self.fields = {path: field for path, field, _ in walk(start)}
         self.typed: dict[str, str] = {}
         """In the order of typing."""
@@ -56,6 +57,28 @@ class FormState:
             alone = {name: typed for name, typed in self.typed.items() if name != other}
             if path not in (result := self._resolve(alone))[1]:
                 self.typed, (job, errors) = alone, result
+        self._keep(job, errors)
+
+    def reset(self, path: str) -> None:
+        """Give the field, and its alternative, the preset's value."""
+        paths, before = list(filter(None, (path, alternative(self.start, path)))), origin(self.start)
+        self.typed = {name: text for name, text in self.typed.items() if name not in paths}
+        self.refresh()
+        if any(leaves(self.valid)[name] != before[name] for name in paths):
+            self.typed |= {name: to_text(self.fields[name], before[name]) for name in paths}
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Read the text again. A name becomes a path once there is such a file."""
+        self._keep(*self._resolve(self.typed))
+
+    def _keep(self, job: Job, errors: dict[str, str]) -> None:
+        if (
+            self.of_run
+            and "run_dir" not in self.typed
+            and (job.data != self.start.data or differences(self.start, job))
+        ):
+            job = job.model_copy(update={"run_dir": None})
         self.valid, self.errors = job, errors
 
     def _try(self, typed: dict[str, str], without: str | None = None) -> Job | TrainnbError:
