@@ -155,7 +155,7 @@ def run_attempts(check: Check, occasion: str, *, range_test: bool = False) -> di
             status = _attempt(run, check, terms)
     return status
 
-
+# %% ../../nbs/api/training.ipynb #fac93c60
 def check_here(job: Job) -> Check:
     """The check of a job whose workers are to start here. One that is meant for a remote cluster is refused."""
     if job.cluster and (login := site_of(job).login):
@@ -171,7 +171,7 @@ def _check(job: Job, occasion: str) -> Check:
     with reading_whole(None if follows else occasion):
         return check_here(job)
 
-# %% ../../nbs/api/training.ipynb #1b1ed514
+
 def train(job: Job) -> Run:
     """Train `job` here, or across the allocation that this kernel is in, and give its run once it has finished.
 

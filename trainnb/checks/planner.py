@@ -37,7 +37,7 @@ class Option:
         settings = " ".join(f"{name}={str(value).lower()}" for name, value in self.settings.items())
         return f"{settings} (by arithmetic {size(self.memory_bytes)}, and sends {size(self.sent_bytes)} an update)"
 
-
+# %% ../../nbs/checks/planner.ipynb #fd234e74
 def _simplest_first(job: Job, layout: Layout, config: Config) -> Iterator[Job]:
     offered, rows = job.task.splittable(config or {}), min(phase.global_batch_size for phase in phases(job))
     sizes = [
@@ -55,7 +55,7 @@ def _simplest_first(job: Job, layout: Layout, config: Config) -> Iterator[Job]:
             parallel = Parallel(fsdp=fsdp, tensor=tensor, pipeline=pipeline, context=context)
             yield job.model_copy(update={"parallel": parallel, "activation_checkpointing": again})
 
-
+# %% ../../nbs/checks/planner.ipynb #ba5e8c01
 def fitting_layouts(
     job: Job, layout: Layout, config: Config, data: Sequence[DataSummary], capacity: Capacity, most: int = 4
 ) -> list[Option]:

@@ -51,7 +51,7 @@ class MeshShape:
         )
         return f"{sizes}, sharded over {self.fsdp}" if self.fsdp else sizes
 
-
+# %% ../../nbs/config/plan.ipynb #258b64f1
 @dataclass(frozen=True)
 class Plan:
     """How a job will run. For a job in phases this describes the first, and `phases` lists all."""

@@ -146,7 +146,7 @@ def _newest_usable(run: RunDir) -> Checkpoint | None:
         raise TrainnbError(f"No checkpoint in {run.checkpoints} is usable:\n{lines}{advice}", field="run_dir")
     return None
 
-
+# %% ../../nbs/rundir/resume.ipynb #32659b72
 def branch_point(job: Job) -> Checkpoint | None:
     """The checkpoint that `branch_from` names, verified."""
     if job.branch_from is None:
@@ -175,7 +175,7 @@ def starting_weights(job: Job) -> list[Path]:
         raise TrainnbError(f"init_from={folder} holds no weights. {advice}.", field="init_from")
     return files
 
-
+# %% ../../nbs/rundir/resume.ipynb #c752bdd8
 def rewind_to_checkpoint(run: RunDir, job: Job) -> Checkpoint | None:
     """The checkpoint to go on from, if any. What the last attempt wrote after it is dropped."""
     remove_litter(run.checkpoints)

@@ -69,7 +69,7 @@ def row_length(job: Job, plan: Plan, config: Mapping[str, Any], percentiles: Seq
     beyond = round((len(percentiles) - 1) / (plan.total_steps * plan.global_batch_size)) if plan.total_steps else 0
     return percentiles[-1 - beyond]
 
-
+# %% ../../../nbs/checks/resources/estimate.ipynb #05972524
 def _activations(layers: list[LayerCost], job: Job, rows: int, cpu: bool) -> tuple[Activations, float]:
     """Those of `rows` in training, and the bytes for one example in evaluation."""
     value = 4 if job.precision == "fp32" else 2
