@@ -42,7 +42,7 @@ def make_scaler(job: Job, device: Device) -> torch.amp.GradScaler | None:
     scale, interval = 2.0**job.loss_scale.initial_power, job.loss_scale.growth_interval
     return torch.amp.GradScaler(device.kind, scale, growth_interval=interval) if job.precision == "fp16" else None
 
-
+# %% ../../../nbs/training/engines/ddp.ipynb #9161482a
 FREE_TO_READ = ("cpu",)
 """Devices on which the host does not wait for a value."""
 
