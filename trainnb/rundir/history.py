@@ -24,6 +24,7 @@ Curve = tuple[ArrayLike, ArrayLike]
 """Steps, and the value at each."""
 
 _Columns = dict[str, Numbers]
+_Scores = dict[str, dict[int, float]]
 _BLOCK_BYTES, _BACKLOG_BYTES = 1 << 23, 1 << 20
 
 
@@ -73,6 +74,17 @@ class _Table:
             room[start:end] = new[name][wanted] if name in new else math.nan
         self.columns = {name: room[:end] for name, room in self._room.items()}
 
+
+def _with_evaluations(scores: _Scores, records: list[dict[str, Any]]) -> _Scores:
+    """`scores` and those in `records`. `scores` itself is left as it is, since another thread may be reading it."""
+    if evaluations := [record for record in records if isinstance(record.get("eval"), dict) and "step" in record]:
+        scores = {name: dict(values) for name, values in scores.items()}
+        for record in evaluations:
+            for name, value in record["eval"].items():
+                if isinstance(value, float):
+                    scores.setdefault(name, {})[record["step"]] = value
+    return scores
+
 # %% ../../nbs/rundir/history.ipynb #422c92e2
 class History:
     """What a run has logged, as of the last `update`."""
@@ -84,7 +96,7 @@ class History:
     def _forget(self) -> None:
         self._tail, self._last_bytes = LogTail(self.path), b""
         self._table = _Table()
-        self.scores: dict[str, dict[int, float]] = {}
+        self.scores: _Scores = {}
         """Each validation score, by step. Counts, such as `examples`, are not scores."""
 
     def _read(self, start: int, size: int) -> bytes:
@@ -98,13 +110,7 @@ class History:
 
     def _add(self, columns: _Columns, records: list[dict[str, Any]]) -> None:
         self._table.add(columns)
-        if evaluations := [record for record in records if isinstance(record.get("eval"), dict) and "step" in record]:
-            scores = {name: dict(values) for name, values in self.scores.items()}
-            for record in evaluations:
-                for name, value in record["eval"].items():
-                    if isinstance(value, float):
-                        scores.setdefault(name, {})[record["step"]] = value
-            self.scores = scores
+        self.scores = _with_evaluations(self.scores, records)
 
     def update(self) -> "History":
         """Read what is new."""
