@@ -140,7 +140,8 @@ def test_the_example_image_has_the_requirements():
     settings = ConfigParser()
     settings.read(REPOSITORY / "settings.ini")
     needed = set(re.findall(r"(?m)^[\w-]+", settings["package"]["requirements"] + "\n" + settings["extras"]["speech"]))
-    only_outside = {"ipykernel", "ipywidgets", "papermill", "tree-sitter", "tree-sitter-bash", "typer"}
+    only_outside = {"ipykernel", "papermill", "tree-sitter", "tree-sitter-bash", "typer"}
+    only_outside |= {"anywidget", "ipywidgets", "plotly"}
     come_with_others = {"numpy", "tokenizers", "torch"}
     assert needed - set(re.findall(r"[\w-]+", example_files()["image"].read_text())) <= only_outside | come_with_others
 
