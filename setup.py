@@ -27,7 +27,7 @@ setup(
     packages=[*find_packages(include=["trainnb*"]), "trainnb.recipes"],
     package_dir={"trainnb.recipes": "recipes"},
     package_data={
-        "": ["presets/*.yaml", "*.js", "*.css"],
+        "": ["presets/*.yaml", "*.js", "*.css", "*.html"],
         "trainnb": ["profiles/*", "samples/**/*", "py.typed"],
         "trainnb.recipes": ["*.ipynb"],
     },

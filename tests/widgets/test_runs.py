@@ -157,6 +157,14 @@ def test_slurm_is_asked_again_only_when_a_runs_state_changes(monkeypatch):
     assert "NODE_FAIL" in runs.table.loc["a", "cause"]
 
 
+def test_a_mirror_that_is_cut_off_is_not_shown_as_running(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))  # It has no profile to connect with.
+    files = fake_run("runs/far", job(), state="running")
+    write_json(files.link, {"login": "hpc", "path": "/far", "site": "unknown", "active": True, "seen": 1e9})
+    assert texts(refreshed(runs := trainnb.runs()), "state") == {"far": "last seen running"}
+    assert "far: Last seen at 2001" in runs.panel.table.content["notes"][0]
+
+
 def test_markup_stays_text_in_the_static_form():
     marked = job(data=MARKUP.replace(" ", "/"), overrides={"task.text_column": "<img src=x>"})
     fake_run(Path("runs", MARKUP), marked, state="failed", error=MARKUP)

@@ -223,6 +223,12 @@ class Run(RunResults):
             raise TrainnbError(f"{self.path} has no model yet. A run writes its model/ when it finishes.")
         return self._files.model
 
+    def save_page(self, output: str | os.PathLike[str] | None = None) -> Path:
+        """Write the run as one self-contained HTML page, by default `<its name>.html` here, and give the path."""
+        from trainnb.widgets.page import save_page
+
+        return save_page(self, output)
+
     def cancel(self) -> None:
         """Have the run save and stop, or take it out of the queue. `wait` waits until it has."""
         submitted.cancel(self._files)

@@ -29,6 +29,7 @@ for _command in (
     cluster.site,
     runs.status,
     runs.logs,
+    runs.page,
     runs.cancel,
     runs.fetch,
     predicting.predict,

@@ -176,7 +176,7 @@ def _layout(title: str, span: Span, *, alone: bool, legend: bool) -> dict[str, A
         "hoverdistance": -1 if alone else 20,
         "hoverlabel": {"bgcolor": "#2b2f36", "bordercolor": "#2b2f36", "font": {"color": "#fff", "size": 12}},
         "showlegend": legend,
-        "legend": {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"},
+        "legend": {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom", "tracegroupgap": 0},
         "xaxis": {**axis, **pointer, **whole_steps, **digits, "range": list(span), "hoverformat": ",d"},
         "yaxis": {**axis, "fixedrange": True, "exponentformat": "e", "rangemode": "tozero" if from_zero else "normal"},
         "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Cell', 'Palette', 'table_content', 'RunTableWidget', 'table_html']
 
-# %% ../../nbs/widgets/run_table.ipynb #531e19f9
+# %% ../../nbs/widgets/run_table.ipynb #b67276e4
 import colorsys
+import re
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from html import escape
@@ -141,7 +142,7 @@ def table_content(table: RunTable, colours: Mapping[str, str]) -> dict[str, Any]
 
 # %% ../../nbs/widgets/run_table.ipynb #5061d56c
 class RunTableWidget(Responsive):
-    """`on_tick` gets the `names` of all ticked runs. `on_refresh` is called every two seconds while the table is on show."""
+    """`on_tick` gets the `names` of all ticked runs. `on_refresh` is called every two seconds while it is on show."""
 
     _esm, _css = asset("channel.js", "run_table.js"), asset("run_table.css")
     content = traitlets.Dict().tag(sync=True)
@@ -162,10 +163,14 @@ def table_html(content: Mapping[str, Any], ticked: Collection[str]) -> str:
     lines = ["".join(f"<th {left}>{escape(key)}</th>" for key in keys)]
     for row in (row for row in rows if row in chosen):
         cells = [escape(row["cells"].get(key, {}).get("text", "")) for key in keys]
+        cells[1] = re.sub("^(?=running|queued)", "last seen ", cells[1])
         cells[0] = f'<span style="color:{row["colour"]}">●</span> {cells[0]}' + " <b>★ best</b>" * bool(row["best"])
         lines.append("".join(f"<td {left}>{cell}</td>" for cell in cells))
         if row["cause"]:
             lines.append(f'<td colspan="{len(keys)}" style="text-align:left;color:#e0524d">{escape(row["cause"])}</td>')
     table = f'<table style="margin-left:0">{"".join(f"<tr>{line}</tr>" for line in lines)}</table>' if rows else ""
     notes = [f"{len(chosen)} of {len(rows):,} runs."] * (len(chosen) < len(rows)) + content["notes"]
-    return plain(f'<div style="overflow:auto">{table}</div>' + "".join(f"<div>{escape(note)}</div>" for note in notes))
+    return plain(
+        f'<div style="overflow:auto;max-height:380px">{table}</div>'
+        + "".join(f"<div>{escape(note)}</div>" for note in notes)
+    )

@@ -120,6 +120,7 @@ def plot_sources(sources: Sequence[Source]) -> "Figure":
                 color=source.colour,
             )
     keys, names = [Line2D([], [], color=source.colour) for source in sources], [source.name for source in sources]
+    figure.set_figheight(figure.get_figheight() + 0.11 * len(names))  # Or a long legend leaves the charts no room.
     for text in figure.legend(keys, names, loc="outside lower center", ncols=2, frameon=False).get_texts():
         text.set_parse_math(False)
     return figure
