@@ -104,7 +104,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if plain and x.ndim > 1 and x.numel() and (function := _faster(x, weight)) and uses_onednn():
-        result: Tensor = function.apply(x.contiguous(), weight, bias)  # type: ignore[no-untyped-call]
+        result: Tensor = function.apply(x.contiguous(), weight, bias)
         return result
     return F.linear(x, weight, bias)
 
