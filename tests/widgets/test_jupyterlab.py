@@ -141,14 +141,13 @@ def test_a_restart_the_kept_weights_and_a_late_failure_are_told(notebook, tiny_j
         "import os, time\nwhile not os.path.exists('go'): time.sleep(0.1)\nraise ValueError('a slip in the report')"
     )
     recipe = write_recipe(tmp_path / "recipe.ipynb", last=f"trainnb.train(job)\n{ending}")
-    trainnb.save_job(tiny_job(tmp_path / "run", max_steps=400, eval_every=50, checkpoint_every=50), "job.yaml")
-    run = trainnb.submit(recipe, config="job.yaml", cluster=write_profile(tmp_path, scheduler="none"))
+    trainnb.save_job(tiny_job(tmp_path / "run", max_steps=400, eval_every=50, checkpoint_every=0), "job.yaml")
     book = notebook(WATCH)
+    run = trainnb.submit(recipe, config="job.yaml", cluster=write_profile(tmp_path, scheduler="none"))
     book.run(0, wait=False)
-    sandbox.until(run, lambda: run.checkpoints)
+    sandbox.until(run, lambda: last_step(run) > 100)
     with held_in_mid_run(run, attempt=1) as worker:
         reached, saved = run.status["step"], int(run.checkpoints[0].name[5:13])
-        RunDir(run).update_status(step=(reached := max(reached, saved + 1)))
         worker.kill()
     monitor = book.cell(0).locator(".trainnb")
     expect(monitor).to_contain_text(re.compile("Restarting: .*SIGKILL"))

@@ -1,6 +1,8 @@
 """The monitor, driven without a browser."""
 
 import json
+import os
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +10,10 @@ import pytest
 from helpers import wait_for
 
 import trainnb
+from trainnb.api.trials import Record, Trial
 from trainnb.rundir.files import RunDir
 from trainnb.rundir.history import History
+from trainnb.widgets.rows import Rows, _helper
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -97,3 +101,22 @@ def test_the_preview_counts_what_training_truncates(tiny_job):
     )
     assert f"cuts {1 - cut.sum() / whole.sum():.1%}" in preview.lengths
     assert preview.counts == {"100": 15, "104": 15, "106": 15}
+
+
+def test_rows_that_cannot_be_read_give_the_reason_and_a_dead_helper_is_replaced(tmp_path):
+    (tmp_path / "remote.json").write_text("{}")
+    assert isinstance(_helper().submit(os._exit, 1).exception(), BrokenExecutor)
+    rows = Rows(tmp_path)
+    rows.pick(3)
+    wait_for(lambda: rows.shown.get("failed"))
+    assert "checkpoints are on a cluster" in rows.shown["message"]
+    _helper().shutdown()
+    _helper.cache_clear()
+
+
+def test_a_pruned_trial_is_called_so(tiny_job):
+    files = fake_run("search/trial-0", tiny_job(None), reason="cancelled")
+    trials = {"trial-0": Trial(settings={}, state="pruned")}
+    Record(terms={}, monitor="accuracy", direction="max", trials=trials).save(files.path.parent)
+    html = trainnb.Run(files.path).watch()._repr_html_()
+    assert "stopped (pruned by its search)" in html and "Loss, to update 3" in html

@@ -50,4 +50,5 @@ _NOTABLE = re.compile(r"^\S+ \S+ (?:Restarting:|Warning:|Out of memory|Stopping 
 def notices(run: RunDir) -> list[str]:
     """What someone who watches the run should be told, oldest first."""
     restarts = [f"{str(one.get('time'))[:19].replace('T', ' ')} {_restart_text(one)}" for one in _restarts(run)]
-    return sorted([*_NOTABLE.findall(tail(run.events, 500)), *restarts], key=lambda line: line[:19])
+    events = [line.removesuffix(" The end of its log:") for line in _NOTABLE.findall(tail(run.events, 500))]
+    return sorted(events + restarts, key=lambda line: line[:19])

@@ -51,7 +51,7 @@ class Monitor(View):
     def _build(self) -> list[Any]:
         self.title, self.progress, self.problem = styled(w.HTML("Reading the run..."), "wide"), w.HTML(), w.HTML()
         self.stop_button, self.rows, self.logs = StopButton(self._stop), Rows(self.run.path), Logs(self._standing.files)
-        self.charts = LiveCharts(on_pick=self.rows.pick)
+        self.charts, self.rows.layout.display = LiveCharts(on_pick=self.rows.pick), "none"
         self._following = True
         threading.Thread(target=self._follow, daemon=True).start()
         top = styled(w.HBox([self.title, self.stop_button]), "bar")
@@ -62,6 +62,7 @@ class Monitor(View):
         with self._reading:
             standing = self._standing.update(1 if self.stop_button.stopping else SLURM_SECONDS)
             self.charts.show([standing.source])
+            self.rows.layout.display = None if "Loss" in self.charts.figures else "none"
             self.title.value = sendable(title_html(standing, self._name))
             self.progress.value = sendable(progress_html(standing))
             self.stop_button.disabled = is_over(standing.status)

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['MOST_ROWS', 'MOST_CHARACTERS', 'read_rows', 'Rows']
 
-# %% ../../nbs/widgets/rows.ipynb #a305b7c6
+# %% ../../nbs/widgets/rows.ipynb #4f7c9f45
 import os
-from functools import cache
+from concurrent.futures import BrokenExecutor, Future
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -63,22 +64,25 @@ class Rows(Responsive):
     shown = traitlets.Dict().tag(sync=True)
 
     def __init__(self, run: Path) -> None:
-        super().__init__({"pick": self.pick, "read": self._read})
+        super().__init__({"pick": self.pick})
         self._run = run
+        self._reading: Future[dict[str, Any]] = Future()
 
     def pick(self, step: int | None) -> None:
         """Begin to read them, and return at once. None closes the table."""
         self.shown = {} if step is None else {"step": step, "message": f"Reading the rows of update {step:,}..."}
+        self._reading.cancel()
         if step is not None:
-            self.ask("read", step=step)
+            try:
+                self._reading = _helper().submit(read_rows, self._run, step, os.getcwd())
+            except BrokenExecutor:  # The process has died since the last click.
+                _helper.cache_clear()
+                self._reading = _helper().submit(read_rows, self._run, step, os.getcwd())
+            self._reading.add_done_callback(partial(self._show, step))
 
-    def _read(self, step: int) -> None:
-        if self.shown.get("step") != step:
-            return
-        try:
-            found = _helper().submit(read_rows, self._run, step, os.getcwd()).result()
-        except Exception as error:  # The job's own code may raise anything, or end the process.
-            _helper.cache_clear()
-            found = {"message": sendable(f"{type(error).__name__}: {error}"), "failed": True}
-        if self.shown.get("step") == step:
-            self.shown = {"step": step, **found}
+    def _show(self, step: int, read: "Future[dict[str, Any]]") -> None:
+        if self.shown.get("step") == step and not read.cancelled():
+            if error := read.exception():  # The job's own code may raise anything, or end the process.
+                self.shown = {"step": step, "message": sendable(f"{type(error).__name__}: {error}"), "failed": True}
+            else:
+                self.shown = {"step": step, **read.result()}

@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['SLURM_SECONDS', 'is_over', 'Standing', 'state_text', 'facts', 'scores', 'title_html', 'progress_html']
 
-# %% ../../nbs/widgets/standing.ipynb #44d09a89
+# %% ../../nbs/widgets/standing.ipynb #2ebcaa73
 import time
+from contextlib import suppress
 from html import escape
 from typing import Any
 
 from tqdm import tqdm
 
 from ..api.run import Run
+from ..api.trials import read_record
 from ..cluster.submit.status import Submission, is_active
-from ..common.errors import Finding
+from ..common.errors import Finding, TrainnbError
 from ..common.html import findings_html, plain
 from ..rundir.files import RunDir, read_json
 from ..rundir.history import History
@@ -58,13 +60,22 @@ class Standing:
         self.notices, self.status, self.ended = notices(self.files), status, ended
         return self
 
-# %% ../../nbs/widgets/standing.ipynb #af1a8b15
+# %% ../../nbs/widgets/standing.ipynb #0fe5af76
+def _was_pruned(files: RunDir) -> bool:
+    with suppress(TrainnbError):  # A damaged record is for the search to report.
+        search = read_record(files.path.parent)
+        return bool(search and (trial := search.trials.get(files.path.name)) and trial.state == "pruned")
+    return False
+
+
 def state_text(standing: Standing, *, live: bool = True) -> str:
     """What is not `live`, such as a snapshot or a mirror that is cut off, does not claim that the run still runs."""
     status, files = standing.status, standing.files
     state, detail = status["state"] or "starting", status.get("activity" if status["state"] == "running" else "reason")
     if state == "finished" and status["error"]:
         return "finished, but its notebook failed"
+    if state == "stopped" and _was_pruned(files):
+        return "stopped (pruned by its search)"
     if state == "finished" and not standing.ended and (Submission(files).ticket.exists() or files.link.exists()):
         detail = "its notebook is still running"
     if not is_over(status) and (not live or "last_seen" in status):
@@ -114,6 +125,13 @@ def title_html(standing: Standing, name: str, *, live: bool = True) -> str:
     return plain(f'{state} <span style="font-size:15px;margin-left:6px">{escape(name)}</span>')
 
 
+def _notices_html(told: list[str], most: int = 4) -> str:
+    lines = [f'<span style="{_FAINT}">{escape(line[:19])}</span>{escape(line[19:])}' for line in told[-most:]]
+    earlier = [f'<span style="{_FAINT}">Earlier notices are in events.log.</span>'] * (len(told) > most)
+    look = f"border-left:4px solid {_COLOURS['queued']};padding:2px 8px;margin:4px 0"
+    return plain(f'<div style="{look}">{"<br>".join(earlier + lines)}</div>') if told else ""
+
+
 def progress_html(standing: Standing) -> str:
     """A bar, the figures, the scores, and whatever went wrong."""
     status = standing.status
@@ -133,6 +151,4 @@ def progress_html(standing: Standing) -> str:
         for title, values in scores(standing).items()
     )
     found = [Finding(level, None, str(status[level])) for level in ("error", "warning") if status.get(level)]
-    earlier = [f"{len(standing.notices) - 4:,} earlier notices are in events.log."] * (len(standing.notices) > 4)
-    found += [Finding("note", None, "\n".join(earlier + standing.notices[-4:]))] if standing.notices else []
-    return plain(bar + tiles + lines) + findings_html(found)
+    return plain(bar + tiles + lines) + findings_html(found) + _notices_html(standing.notices)
