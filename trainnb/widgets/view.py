@@ -33,34 +33,8 @@ _STYLE = """
 .trainnb th, .trainnb td { padding: 2px 12px 2px 0; vertical-align: top; }
 .trainnb th { white-space: nowrap !important; }
 .trainnb pre { font: 12px/1.35 var(--jp-code-font-family, monospace); margin: 0; }
-.trainnb .widget-button { width: auto; min-width: 64px; flex: none; }
-.trainnb .widget-dropdown > select { appearance: auto; background-image: none; padding-right: 4px; }
 .trainnb-bar { align-items: center; flex-wrap: wrap; }
 .trainnb-wide { flex: 1 1 160px; width: auto; min-width: 0; }
-.trainnb-columns { display: flex; flex-wrap: wrap; gap: 8px; align-items: flex-start; }
-.trainnb-form { flex: 1 1 360px; min-width: 0; display: flex; flex-flow: row wrap; gap: 3px; }
-.trainnb-form .jupyter-widget-Collapse { display: contents; }
-.trainnb-form .jupyter-widget-Collapse-header { padding: 1px 6px; font-size: 12px; font-weight: normal; }
-.trainnb-form .jupyter-widget-Collapse-header > i { display: none; }
-.trainnb .trainnb-form .jupyter-widget-Collapse-open > .jupyter-widget-Collapse-header {
-    color: var(--jp-ui-inverse-font-color1, white); background: var(--jp-brand-color1, #2f8fdd); }
-.trainnb-form .jupyter-widget-Collapse-contents { order: 1; width: 100%; box-sizing: border-box; padding: 6px 8px; }
-.trainnb-form .jupyter-widget-Collapse-contents { border: 1px solid var(--jp-border-color1, #888); }
-.trainnb-field { width: auto; margin: 3px 0 0; padding-left: 5px; border-left: 3px solid transparent; }
-.trainnb-field .widget-label { text-align: left; width: 172px; }
-.trainnb-location .widget-label { width: auto; min-width: 64px; }
-.trainnb-field textarea { font-family: var(--jp-code-font-family, monospace); font-size: 12px; }
-.trainnb-field.widget-textarea { flex-direction: column; align-items: stretch; }
-.trainnb-changed { border-left-color: var(--jp-brand-color1, #2f8fdd); }
-.trainnb-changed .widget-label { font-weight: bold; }
-.trainnb-invalid { border-left-color: #e0524d; }
-.trainnb-help { margin: 0 0 2px 8px; }
-.trainnb-help .widget-html-content { font-size: 11px; line-height: 1.3; color: var(--jp-ui-font-color2, #888); }
-.trainnb-help [role=alert] { font-size: 12px; color: var(--jp-error-color1, #e0524d); }
-.trainnb-panel { flex: 1.25 1 440px; min-width: 0; }
-.trainnb-panel .lm-TabBar-tab { flex: 0 1 auto !important; min-width: 0 !important; }
-.trainnb-panel > .widget-tab-contents { padding: 8px; box-sizing: border-box; }
-.trainnb-panel pre { max-height: 700px; overflow: auto; }
 .trainnb-runs .widget-checkbox { width: auto; margin-right: 12px; }
 """
 
