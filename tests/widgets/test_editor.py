@@ -77,7 +77,7 @@ def test_an_edit_shows_in_every_tab(tiny_job):
     form.do("type", "global_batch_size", "4096")
     shown, run_dir = form.page.preview, trainnb.check(form.editor.job).run_dir.path
     assert "4,096 examples an update" in shown["plan"] and "Learning rate, to update 10" in shown["plan"]
-    assert "Memory on each host" in shown["plan"] and (shown["place"]["path"], shown["place"]["state"]) == (
+    assert "Memory per host" in shown["plan"] and (shown["place"]["path"], shown["place"]["state"]) == (
         str(run_dir),
         "new",
     )
@@ -112,7 +112,7 @@ def test_an_invalid_value_stays_at_its_field_and_blocks_everything(tiny_job, pat
     form.do("type", path, text)
     form.do("type", "max_eval_examples", "7")
     assert form.page.rows["text"][path] == text and message in form.page.rows["error"][path]
-    assert list(form.page.rows["error"]) == [path]
+    assert list(form.page.rows["error"]) == [path] and "leaves that edit out" in form.editor._repr_html_()
     with pytest.raises(trainnb.TrainnbError, match=message):
         _ = form.editor.job
     assert all(message in form.do(*request) for request in (["save", "job.yaml"], ["run"], ["submit"]))

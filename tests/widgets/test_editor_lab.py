@@ -135,7 +135,7 @@ def test_findings_are_at_their_fields_stay_fresh_and_move_nothing(notebook, tmp_
     expect(form.box("cluster")).to_have_value("./sites/big.yaml")
     expect(form.alert("processes")).to_contain_text("the profile asks for 2 accelerators")
     site.write_text("gpus_per_node: 4\ncpus_per_node: 32\nmemory: 64G\ndevice_memory: 16G\n")
-    expect(form.panel).to_contain_text(re.compile(r"Memory on each device.*of 16(\.0)? GiB"))
+    expect(form.panel).to_contain_text(re.compile(r"Memory per device.*of 16(\.0)? GiB"))
     expect(form.node.get_by_role("alert")).to_have_count(0)
 
     form.node.get_by_label("Preset").select_option("bert-large-two-phase")

@@ -153,7 +153,8 @@ class Controller:
         if draft.watched is not self._watched:
             self._watched = draft.watched
             self.monitor.children = [watch(draft.watched).widget] if draft.watched else []
-        if (subject := Subject(draft.state.valid, draft.file, draft.in_file)) != self.checker.subject:
+        subject = Subject(draft.state.valid, draft.file, draft.in_file, tuple(draft.state.errors.values()))
+        if subject != self.checker.subject:
             self.checker.check(subject)
 
     def _checked(self) -> None:

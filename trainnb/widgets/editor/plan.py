@@ -50,7 +50,7 @@ def _bar(title: str, parts: dict[str, float], there: float | None) -> str:
     figure = f"about {size(need)}" + (f" of {size(there)} ({need / there:.0%})" if there else "")
     if there and need > there:
         line = f"position:absolute;left:{there / need:.2%};top:-3px;bottom:-3px;border-left:3px solid #e0524d"
-        bar, figure = f'{bar}<span style="{line}"></span>', f'<b style="color:#e0524d">{figure}</b>'
+        bar, figure = f'{bar}<span style="{line}"></span>', f'<span style="color:#e0524d">{figure}</span>'
     frame = f'role="img" aria-label="{title}" style="display:flex;position:relative;height:14px;background:#8883"'
     return f'{_caption(title, figure)}<div {frame}>{bar}</div><div style="font-size:11px;margin-top:3px">{legend}</div>'
 
@@ -58,10 +58,10 @@ def _bar(title: str, parts: dict[str, float], there: float | None) -> str:
 def memory_html(memory: Forecast) -> str:
     """A stacked bar for each device, if there are any, and one for each host."""
     host = memory_parts(memory.need.host, memory.processes, memory.host_bytes)
-    bars = _bar("Memory on each host", host, memory.capacity.host)
+    bars = _bar("Memory per host", host, memory.capacity.host)
     if memory.need.device and memory.device_bytes:
         device = memory_parts(memory.need.device, 1, memory.device_bytes)
-        return _bar("Memory on each device", device, memory.capacity.device) + bars
+        return _bar("Memory per device", device, memory.capacity.device) + bars
     return bars
 
 # %% ../../../nbs/widgets/editor/plan.ipynb #1053cf82

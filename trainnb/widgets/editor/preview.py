@@ -93,6 +93,8 @@ class Subject:
     job: Job
     file: str = "job.yaml"
     saved: bool = False
+    left_out: tuple[str, ...] = ()
+    """The errors of the edits that it lacks. They are here so that the static form follows them too."""
 
 
 @dataclass(frozen=True)

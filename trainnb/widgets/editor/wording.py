@@ -52,7 +52,7 @@ def in_form_words(message: str, paths: Collection[str], beside: str | None = Non
         is_name = match[2] or re.search("[._]", match[1]) or not match.start()
         if match[1] not in paths or not is_name:
             return match[0]
-        return label(match[1], beside) + " = " * bool(match[2])
+        return label(match[1], beside if match[1] == beside else None) + " = " * bool(match[2])
 
     message = _OVERRIDES.sub(lambda match: " and ".join(re.findall(r'"([\w.]+)":', match[1])) + ".", message)
     for advice, instead in _ADVICE.items():
