@@ -20,7 +20,6 @@ from ...common.errors import TrainnbError
 from ...config.display import preset_of
 from ...config.files import job_yaml, load_job, load_preset, save_job
 from ...config.job import Job
-from ...config.registry import preset_files
 from .files import content_of, replace_keeping_copy
 from .state import FormState
 
