@@ -3309,6 +3309,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'trainnb/models/cpu_ops.py'),
                                         'trainnb.models.cpu_ops._amd_with_avx512': ( 'models/cpu_ops.html#_amd_with_avx512',
                                                                                      'trainnb/models/cpu_ops.py'),
+                                        'trainnb.models.cpu_ops._differentiable_gradients': ( 'models/cpu_ops.html#_differentiable_gradients',
+                                                                                              'trainnb/models/cpu_ops.py'),
                                         'trainnb.models.cpu_ops._faster': ('models/cpu_ops.html#_faster', 'trainnb/models/cpu_ops.py'),
                                         'trainnb.models.cpu_ops._onednn': ('models/cpu_ops.html#_onednn', 'trainnb/models/cpu_ops.py'),
                                         'trainnb.models.cpu_ops._transposed': ( 'models/cpu_ops.html#_transposed',

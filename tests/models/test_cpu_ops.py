@@ -41,6 +41,19 @@ def test_onednn_products_and_gradients(choose, shape, width, function, bias):
     assert cpu_ops.linear(*inputs).equal(ours)
 
 
+@pytest.mark.parametrize("shape", [(3, 70, 256), (1100, 128)])
+def test_a_gradient_penalty_is_differentiated(choose, shape):
+    choose("1")
+    torch.manual_seed(0)
+    inputs = [torch.randn(size, requires_grad=True) for size in (shape, (128, shape[-1]), (128,))]
+
+    def gradients(linear):
+        [slope] = torch.autograd.grad((linear(*inputs) / 30).tanh().sum(), inputs[0], create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), inputs)
+
+    torch.testing.assert_close(gradients(cpu_ops.linear), gradients(F.linear), atol=1e-3, rtol=1e-4)
+
+
 def test_a_missing_or_wrong_operator_is_not_used(choose, monkeypatch):
     assert not choose("0")
     for broken in (lambda *args: torch.ops.mkldnn.no_such_operator(*args), lambda x, *rest: x):

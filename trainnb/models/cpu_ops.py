@@ -47,6 +47,12 @@ def _transposed(matrix: Tensor) -> Tensor:
     return torch.channel_shuffle(pixel, len(matrix)).view(matrix.shape[::-1])
 
 
+def _differentiable_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """By torch's own matmuls, for a loss that has a gradient in it, such as a gradient penalty."""
+    (x, weight), rows = ctx.saved_tensors, grad.flatten(0, -2)
+    return grad @ weight, rows.T @ x.flatten(0, -2), rows.sum(0) if ctx.needs_input_grad[2] else None
+
+
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -54,8 +60,9 @@ class _OneDnnLinear(torch.autograd.Function):
         return _onednn(x, weight.contiguous(), None if bias is None else bias.contiguous())
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            return _differentiable_gradients(ctx, grad)
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad
         grad = grad.contiguous()
@@ -78,8 +85,9 @@ class _BlockedLinear(torch.autograd.Function):
         return torch.cat([first, F.linear(rest, weight, bias)])
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            return _differentiable_gradients(ctx, grad)
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad
         (x_blocks, x_rest), (blocks, rest) = x.tensor_split(ctx.cut), grad.contiguous().tensor_split(ctx.cut)
