@@ -81,6 +81,18 @@ def test_a_failed_run_has_its_curves_and_own_data_no_word_of_tnews(lab, notebook
     assert "Classifying text" in prose and "TNEWS" not in prose
 
 
+def test_a_failure_that_is_caught_shows_nothing(notebook, tmp_path):
+    fake_run(tmp_path / "run", trainnb.preset("tnews"), state="failed", error="Out of luck")
+    start = "from trainnb.api.unfinished import RunDir, unfinished\nfiles = RunDir('run')\n"
+    raising = "raise unfinished(files, files.read_status())"
+    work = notebook(f"{start}try: {raising}\nexcept Exception as error: print('caught', error)", raising)
+    caught, uncaught = work.run(0), work.run(1)
+    expect(uncaught.locator(".jp-RenderedImage img")).to_have_count(1)
+    expect(caught.locator(".jp-OutputArea-output")).to_have_text(
+        ["caught Out of luck The logs are in " + str(tmp_path / "run/logs")]
+    )
+
+
 @pytest.fixture
 def opened(lab):
     """Opens a run's page from its file, in a tab of its own. It must ask for nothing else, and raise no error."""

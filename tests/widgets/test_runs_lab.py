@@ -4,12 +4,12 @@ import itertools
 import re
 
 import pytest
+from playwright.sync_api import expect
 from run_fixtures import MARKUP, fake_run, log_updates
 
 import trainnb
 from trainnb.rundir.lock import exclusive
 
-expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.system(reason="it needs JupyterLab in a browser")
 
 ENDS = {
@@ -104,6 +104,8 @@ def test_sort_filter_tick_and_follow(notebook, lab, tmp_path):
     work.save()
     assert work.path.stat().st_size < 100_000
     work.restart()
+    expect(view.get_by_text("Disconnected.")).to_be_visible()
+    expect(search).to_be_hidden()
     lab.reload()
     expect((cell := work.show().cell(0)).get_by_text("30 of 201 runs")).to_be_visible()
     expect(cell.get_by_role("img", name="Loss, to update 400", exact=True)).to_be_visible()
