@@ -41,7 +41,8 @@ def script_has_the_options(line):
 
 
 def is_in_the_toy_package(text):
-    assert text in (REPOSITORY / "tests/tasks/toy_package/pyproject.toml").read_text()
+    package = REPOSITORY / "tests/tasks/toy_package"
+    assert any(text in (package / name).read_text() for name in ("pyproject.toml", "toy_task/settings.py"))
 
 
 def arguments_parse(line):
@@ -63,7 +64,7 @@ NOT_RUN = {
 NOT_CODE = {
     r"cli  widgets": ("a diagram, whose arrows import-linter enforces", None),
     r"\w+ slots=": ("a hostfile", lambda text: parse_hosts(text, "hostfile", 8)),
-    r"\[project\.entry-points": ("a piece of the pyproject.toml of the toy task", is_in_the_toy_package),
+    r"\[project\.entry-points|class Settings\(": ("a piece of the toy task", is_in_the_toy_package),
     r"container:|login:": ("a site profile", lambda text: make_profile(yaml.safe_load(text))),
     r"path,(start,end,)?text": ("a manifest", None),
     r'"save_total_limit": ': ("two entries of a table in the source", lambda text: compile(f"{{{text}}}", "", "eval")),
