@@ -79,7 +79,14 @@ def _from_text(value: Any, annotation: Any, path: str) -> Any:
     except TrainnbError as error:
         raise TrainnbError(str(error), field=path) from None
 
-# %% ../../nbs/config/changes.ipynb #00571b9c
+# %% ../../nbs/config/changes.ipynb #f3135cbd
+def _has_flat_keys(annotation: Any) -> bool:
+    """Whether this is a mapping to plain values, in which a dot can only be part of a key."""
+    if get_origin(annotation) is dict:
+        return get_args(annotation)[1] is not Any
+    return get_origin(annotation) in (Union, UnionType) and any(map(_has_flat_keys, get_args(annotation)))
+
+
 def _set_inside(container: Any, keys: list[str], value: Any, path: str) -> Any:
     """A copy of a mapping, or of the list of phases, with `value` under `keys`."""
     if not keys:
@@ -117,6 +124,8 @@ def _set(root: dict[str, Any], path: str, value: Any, given: set[str]) -> None:
     if rest and name != "later_phases":  # A phase's values are converted when it is made into a job.
         with suppress(TrainnbError):  # There is no schema in here, and a template may begin with a bracket too.
             value = _from_text(value, Any, path)
+    if rest and _has_flat_keys(field.annotation):
+        rest = [".".join(rest)]
     values[name] = _set_inside(values.get(name), rest, value, path)
     given.add(prefix + name)
     if name == owner.switch and value is None:
