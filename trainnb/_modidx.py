@@ -1518,6 +1518,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'trainnb/config/changes.py'),
                                         'trainnb.config.changes._from_text': ( 'config/changes.html#_from_text',
                                                                                'trainnb/config/changes.py'),
+                                        'trainnb.config.changes._has_flat_keys': ( 'config/changes.html#_has_flat_keys',
+                                                                                   'trainnb/config/changes.py'),
                                         'trainnb.config.changes._paths': ('config/changes.html#_paths', 'trainnb/config/changes.py'),
                                         'trainnb.config.changes._section_type': ( 'config/changes.html#_section_type',
                                                                                   'trainnb/config/changes.py'),

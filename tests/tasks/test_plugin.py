@@ -69,6 +69,20 @@ def test_a_faulty_offer_is_named_and_harms_no_other_task(entry_point, kind, mess
     assert run_with(sites, "trainnb", "new", "tnews", cwd=tmp_path).returncode == 0
 
 
+def test_a_field_that_is_not_a_setting_is_named(tmp_path):
+    (offer(tmp_path, "plain = plain_task") / "plain_task").mkdir()
+    (tmp_path / "plain_task" / "settings.py").write_text(
+        "from trainnb.config.fields import setting\n"
+        "from trainnb.config.sections import TaskSettings\n"
+        "class Settings(TaskSettings):\n"
+        "    kind: str = setting('plain', 'The task.')\n"
+        "    width: int = 8\n"
+    )
+    (tmp_path / "job.yaml").write_text("task: {kind: plain}\nepochs: 1\n")
+    done = run_with([tmp_path], "trainnb", "check", "job.yaml", "--json", cwd=tmp_path)
+    assert "width no role. In plain_task.settings, declare it with" in json.loads(done.stdout)["findings"][0]["message"]
+
+
 def test_a_built_in_kind_cannot_be_taken_over(installed, tmp_path):
     code = "import trainnb; print(trainnb.preset('tnews').task.recipe, trainnb.preset('line').task.recipe)"
     done = run_with([installed, offer(tmp_path, "classify = toy_task")], "python", "-c", code, cwd=tmp_path)

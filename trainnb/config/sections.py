@@ -13,7 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
 from ..common.errors import TrainnbError
-from .fields import Section, setting
+from .fields import Section, marks, setting
 from .registry import task_module
 
 # %% ../../nbs/config/sections.ipynb #8d95e29b
@@ -80,6 +80,12 @@ def task_settings(kind: object) -> type[TaskSettings]:
         settings: type[TaskSettings] = task_module(kind, "settings").Settings
     except TrainnbError as error:  # pydantic takes a ValueError for a field's fault.
         raise ValueError(str(error)) from None
+    for name, field in settings.model_fields.items():
+        if not marks(field) and not isinstance(field.default, Section):
+            raise ValueError(
+                f"the task {kind!r} gives its field {name} no role. In {settings.__module__}, declare it with "
+                f'trainnb.config.fields.setting: {name}: TYPE = setting(DEFAULT, "What it means.")'
+            )
     return settings
 
 # %% ../../nbs/config/sections.ipynb #dbc44b45
