@@ -35,7 +35,6 @@ _STYLE = """
 .trainnb pre { font: 12px/1.35 var(--jp-code-font-family, monospace); margin: 0; }
 .trainnb-bar { align-items: center; flex-wrap: wrap; }
 .trainnb-wide { flex: 1 1 160px; width: auto; min-width: 0; }
-.trainnb-runs .widget-checkbox { width: auto; margin-right: 12px; }
 """
 
 
