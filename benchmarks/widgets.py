@@ -27,7 +27,7 @@ EDITS = 7
 
 
 def seconds(book: Notebook, action: str, condition: str) -> float:
-    """From the JavaScript `action` to the end of the frame in which `condition` holds. Both can use `panel.node`."""
+    """From the JavaScript `action` to the frame after `condition` holds. Both can use `panel.node`."""
     return book.evaluate(f"""
         const find = selector => panel.node.querySelector(selector), start = performance.now();
         const enter = (box, value, event) => {{
@@ -36,10 +36,10 @@ def seconds(book: Notebook, action: str, condition: str) -> float:
         }};
         {action};
         do {{
-            await new Promise(requestAnimationFrame);
+            await new Promise(resolve => setTimeout(resolve, 5));
             if (performance.now() - start > 120_000) throw Error("It did not happen in two minutes.");
         }} while (!({condition}));
-        await new Promise(resolve => setTimeout(resolve));
+        await new Promise(resolve => requestAnimationFrame(() => setTimeout(resolve)));
         return (performance.now() - start) / 1000;
     """)
 
@@ -89,7 +89,7 @@ def time_long_run(lab: Lab, steps: int) -> tuple[float, float]:
     book.run(0)
     loss = "find('[aria-label=Loss] .js-plotly-plot')"
     run = "panel.content.activeCellIndex = 1; jupyterapp.commands.execute('notebook:run-cell')"
-    opening = seconds(book, run, f"find('[aria-label=Loss] path.js-line') && {loss}._fullData[0].x.at(-1) == {steps}")
+    opening = seconds(book, run, f"find('[aria-label=Loss] path.js-line') && {loss}._fullData[0].x.includes({steps})")
     book.cell(1).get_by_alt_text("Loss, to update").wait_for(state="attached")
     book.page.wait_for_timeout(1000)
     first, last = steps // 2, steps // 2 + 20

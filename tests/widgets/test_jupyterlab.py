@@ -135,31 +135,32 @@ def test_the_snapshot_is_small_and_dated_and_follows_after_a_reload(lab, noteboo
     expect(book.show().cell(0).get_by_text("stopped (cancelled)").filter(visible=True)).to_have_count(1)
 
 
-def test_a_restart_the_kept_weights_and_a_late_failure_are_told(notebook, tiny_job, tmp_path, monkeypatch):
+def test_a_restart_the_kept_weights_and_a_late_failure_are_told(notebook, tiny_job, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    request.addfinalizer((tmp_path / "go").touch)
     ending = (
         "import os, time\nwhile not os.path.exists('go'): time.sleep(0.1)\nraise ValueError('a slip in the report')"
     )
     recipe = write_recipe(tmp_path / "recipe.ipynb", last=f"trainnb.train(job)\n{ending}")
-    trainnb.save_job(tiny_job(tmp_path / "run", max_steps=400, eval_every=50, checkpoint_every=0), "job.yaml")
+    trainnb.save_job(tiny_job(tmp_path / "run", max_steps=600, eval_every=50, checkpoint_every=350), "job.yaml")
     book = notebook(WATCH)
     run = trainnb.submit(recipe, config="job.yaml", cluster=write_profile(tmp_path, scheduler="none"))
     book.run(0, wait=False)
-    sandbox.until(run, lambda: last_step(run) > 100)
+    sandbox.until(run, lambda: last_step(run) > 400)
     with held_in_mid_run(run, attempt=1) as worker:
-        reached, saved = run.status["step"], int(run.checkpoints[0].name[5:13])
+        reached = run.status["step"]
         worker.kill()
     monitor = book.cell(0).locator(".trainnb")
     expect(monitor).to_contain_text(re.compile("Restarting: .*SIGKILL"))
-    expect(monitor).to_contain_text(f"Resumed from update {saved}. It had reached update {reached}.")
+    expect(monitor).to_contain_text(f"Resumed from update 350. It had reached update {reached}.")
     expect(monitor).to_contain_text("finished (its notebook is still running)")
     (tmp_path / "go").touch()
     expect(monitor).to_contain_text(re.compile("finished, but its notebook failed.*a slip in the report", re.DOTALL))
 
     kept, accuracy = run.summary["model_step"], run.summary["eval"]["accuracy"]
     expect(monitor).to_contain_text(re.compile(f"Kept weights, of update {kept}: .*accuracy {accuracy:.4f}"))
-    expect(monitor).to_contain_text("Last validation at update 400")
-    marks = {"restart": saved, "kept weights": kept, "checkpoint": 400}
+    expect(monitor).to_contain_text("Last validation at update 600")
+    marks = {"restart": 350, "kept weights": kept, "checkpoint": 600}
     for name, step in marks.items():
         until_drawn(chart(monitor, "Loss"), f"traces.some(trace => trace.name == '{name}' && trace.x.includes({step}))")
     book.photograph(monitor, "restarted")
@@ -205,7 +206,7 @@ def test_a_long_curve_keeps_its_spike_and_zooms_to_single_updates(notebook, tmp_
     mouse.down()
     mouse.move(*place(loss, 80_000, 5), steps=3)
     mouse.up()
-    until_drawn(chart(monitor, "Gradient norm"), "traces[0].x[0] > 69000 && traces[0].x.at(-1) < 81000")
+    until_drawn(chart(monitor, "Gradient norm"), "traces[0].x.every(step => step > 69000 && step < 81000)")
     for name, step in {"From update": spike - 2, "To update": spike + 2}.items():
         monitor.get_by_label(name).fill(str(step))
     book.page.keyboard.press("Enter")
@@ -216,7 +217,7 @@ def test_a_long_curve_keeps_its_spike_and_zooms_to_single_updates(notebook, tmp_
     until_drawn(loss, "layout.yaxis.type == 'log'")
     book.photograph(monitor, "zoomed")
     mouse.dblclick(*place(loss, spike, 5), delay=20)
-    until_drawn(loss, f"traces[0].x.at(-1) == {steps} && layout.yaxis.type == 'log'")
+    until_drawn(loss, f"traces[0].x.includes({steps}) && layout.yaxis.type == 'log'")
     expect(monitor.get_by_label("Rows of update")).to_be_empty()
 
 

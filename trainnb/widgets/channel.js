@@ -23,9 +23,11 @@ function element(tag, properties = {}, ...children) {
   return made;
 }
 
-/** Keys pressed inside `node` are its own, and not the notebook's shortcuts. */
+/** Keep plain keys inside `node`. On a button or a list JupyterLab takes them as commands: "d d" deletes the cell. */
 function keepKeys(node) {
-  node.dataset.lmSuppressShortcuts = "true";
+  node.onkeydown = (event) => {
+    if (!event.ctrlKey && !event.metaKey && !(event.key === "Enter" && event.shiftKey)) event.stopPropagation();
+  };
 }
 
 /** Call `act` when a value is entered. In a number box, Enter alone raises no change. */

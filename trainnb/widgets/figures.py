@@ -15,7 +15,7 @@ import numpy as np
 
 from ..rundir.history import Curve, History
 from .marks import Mark
-from .series import Points, Span, extremes, group_size, means, smoothed, visible
+from .series import Points, Span, extremes, group_size, means, outline, smoothed, visible
 
 # %% ../../nbs/widgets/figures.ipynb #20d0b02f
 Figure = dict[str, Any]
@@ -89,26 +89,29 @@ def _trace(line: Line, points: Points, label: str, /, **style: Any) -> dict[str,
     }
 
 
-def traces(line: Line, *, alone: bool, span: Span | None, smoothing: float, groups: int) -> list[dict[str, Any]]:
-    """`alone` says that the chart is of one run."""
+def traces(
+    line: Line, *, alone: bool, named: bool, span: Span | None, smoothing: float, groups: int
+) -> list[dict[str, Any]]:
+    """`alone` says that the chart is of one run, and `named` that its labels have room for names."""
     points = visible(line.curve, span)
     size, smoothing = group_size(len(points[0]), groups), smoothing if line.kind == "noisy" else 0
 
     def label(note: str = "") -> str:
-        value = f"<b>%{{y:.5~g}}</b>{note}"
-        return (f"update %{{x:,d}}<br>{value}" if alone else f"{value} %{{fullData.name}}") + "<extra></extra>"
+        name = " %{fullData.name}" if named and not alone else ""
+        return ("update %{x:,d}<br>" if alone else "") + f"<b>%{{y:.5~g}}</b>{name}{note}<extra></extra>"
 
-    logged = extremes(points, size)
     if line.kind != "noisy" or size == 1 and not smoothing:
-        return [_trace(line, logged, label())]
+        return [_trace(line, extremes(points, size), label())]
     steps, trend = means(points, size)
     faint = {"opacity": 0.36, "showlegend": False, "line": {"color": line.colour, "width": 1}}
+    logged = outline(points, size) if size > 1 else points
+    faint |= {"fill": "toself", "hoveron": "points"} if size > 1 else {}
     return [
         _trace(line, logged, label() if alone else "", hoverinfo="all" if alone else "skip", **faint),
         _trace(
             line,
             (steps, smoothed(trend, smoothing)),
-            label(" smoothed" if smoothing else f" mean of {size:,}"),
+            label(" (smoothed)" if smoothing else f" (mean of {size:,})"),
             mode="lines",
         ),
     ]
@@ -176,7 +179,16 @@ def _layout(title: str, span: Span, *, alone: bool, legend: bool) -> dict[str, A
         "hoverdistance": -1 if alone else 20,
         "hoverlabel": {"bgcolor": "#2b2f36", "bordercolor": "#2b2f36", "font": {"color": "#fff", "size": 12}},
         "showlegend": legend,
-        "legend": {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom", "tracegroupgap": 0},
+        "legend": {
+            "orientation": "h",
+            "x": 0,
+            "y": 0,
+            "yref": "container",
+            "yanchor": "bottom",
+            "tracegroupgap": 0,
+            "uirevision": 1,
+            "tracegroupgap": 0,
+        },
         "xaxis": {**axis, **pointer, **whole_steps, **digits, "range": list(span), "hoverformat": ",d"},
         "yaxis": {**axis, "fixedrange": True, "exponentformat": "e", "rangemode": "tozero" if from_zero else "normal"},
         "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
@@ -205,7 +217,7 @@ def figures(
         data = [
             trace
             for line in charts[title]
-            for trace in traces(line, alone=alone, span=span, smoothing=smoothing, groups=groups)
+            for trace in traces(line, alone=alone, named=not made, span=span, smoothing=smoothing, groups=groups)
         ]
         layout = _layout(title, shown, alone=alone, legend=not made and bool(len(charts[title]) > 1 or marks)) | {
             "shapes": _mark_lines(marks)

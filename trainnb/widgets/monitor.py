@@ -19,9 +19,9 @@ import traitlets
 from ..api.run import Run
 from ..common.html import plain
 from .channel import Responsive, asset
-from .charts import pictures_html
 from .live_charts import LiveCharts
 from .logs import Logs, log_end, log_names
+from .pictures import pictures_html
 from .rows import Rows
 from .standing import SLURM_SECONDS, Standing, facts, is_over, progress_html, state_text, title_html
 from .view import View, code_html, error_html, nearby, sendable, styled

@@ -23,10 +23,10 @@ from ..common.errors import TrainnbError, suggest
 from ..common.html import plain
 from ..rundir.files import RunDir
 from ..rundir.history import History
-from .charts import pictures_html
 from .figures import COLOURS, Source
 from .live_charts import LiveCharts
 from .marks import marks_of
+from .pictures import pictures_html
 from .run_table import Palette, RunTableWidget, table_content, table_html
 from .view import View, error_html, sendable
 

@@ -25,19 +25,7 @@ from ..common.errors import Finding, TrainnbError
 from ..common.html import findings_html, plain
 from .channel import Responsive, asset
 
-# %% ../../nbs/widgets/view.ipynb #e4a1f4c4
-_STYLE = """
-.trainnb { max-width: 1150px; color: var(--jp-ui-font-color1); }
-.trainnb .widget-html-content { line-height: 1.4; min-width: 0; overflow-wrap: anywhere; }
-.trainnb .widget-box { overflow: visible; }
-.trainnb th, .trainnb td { padding: 2px 12px 2px 0; vertical-align: top; }
-.trainnb th { white-space: nowrap !important; }
-.trainnb pre { font: 12px/1.35 var(--jp-code-font-family, monospace); margin: 0; }
-.trainnb-bar { align-items: center; flex-wrap: wrap; }
-.trainnb-wide { flex: 1 1 160px; width: auto; min-width: 0; }
-"""
-
-
+# %% ../../nbs/widgets/view.ipynb #c7c2cd32
 def styled(widget: Any, *classes: str) -> Any:
     """`widget` with CSS classes of this page's."""
     for name in classes:
@@ -106,7 +94,7 @@ class View(ABC):
     @cached_property
     def widget(self) -> Any:
         """The live form alone, to put among other ipywidgets."""
-        style = f"<style>{_STYLE}{asset('view.css')}{_hide_static(self._mark)}</style>"
+        style = f"<style>{asset('view.css')}{_hide_static(self._mark)}</style>"
         connection = _Connection({"resend": self._send_static}, mark=self._mark, layout={"display": "none"})
         box = w.VBox([styled(w.HTML(style + _DISCONNECTED), "notice"), connection, *self._build()])
         return box.add_class("trainnb").add_class(f"{self._mark}-live")

@@ -39,12 +39,9 @@ function render({ model, el }) {
   const fields = new Fields(kernel, picker);
   const [header, panel, footer] = [new Header(kernel, picker), new Panel(kernel, fields), new Footer(kernel, fields)];
   const body = h("div.body", {}, fields.nav, fields.list, panel.node, waiting);
-  // On a button or a list JupyterLab would take a plain key as a command, such as "d d" to delete the cell.
-  const onkeydown = (event) => {
-    if (!event.ctrlKey && !event.metaKey && !(event.key === "Enter" && event.shiftKey)) event.stopPropagation();
-  };
+  keepKeys(el);
   el.classList.add("te-root");
-  el.append(h("div.editor", { onkeydown }, header.node, body, footer.node, picker.node));
+  el.append(h("div.editor", {}, header.node, body, footer.node, picker.node));
 
   function draw() {
     const [rows, bar, preview] = [model.get("rows"), model.get("bar"), model.get("preview") ?? {}];
