@@ -187,7 +187,6 @@ def _layout(title: str, span: Span, *, alone: bool, legend: bool) -> dict[str, A
             "yanchor": "bottom",
             "tracegroupgap": 0,
             "uirevision": 1,
-            "tracegroupgap": 0,
         },
         "xaxis": {**axis, **pointer, **whole_steps, **digits, "range": list(span), "hoverformat": ",d"},
         "yaxis": {**axis, "fixedrange": True, "exponentformat": "e", "rangemode": "tozero" if from_zero else "normal"},
