@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -155,6 +156,18 @@ def test_slurm_is_asked_again_only_when_a_runs_state_changes(monkeypatch):
     assert asked == ["7", "7"]
     monkeypatch.setattr(overview, "_SLURM_SECONDS", 0)
     assert "NODE_FAIL" in runs.table.loc["a", "cause"]
+
+
+def test_a_submitted_run_that_has_stopped_is_not_running_for_another_minute(monkeypatch):
+    from trainnb.cluster.slurm.commands import JobState
+    from trainnb.cluster.submit.status import Submission
+
+    files = fake_run("runs/a", job(), state="stopped", reason="cancelled")
+    write_json(files.logs / "submission.json", {"job_id": "7"})
+    monkeypatch.setattr("trainnb.cluster.submit.status.job_state", lambda job_id: JobState("RUNNING"))
+    assert (runs := trainnb.runs()).table.loc["a", "state"] == "running"  # Its job may yet restart it.
+    Submission(files).note(ended=time.time())
+    assert runs.table.loc["a", "state"] == "stopped"
 
 
 def test_a_mirror_that_is_cut_off_is_not_shown_as_running(tmp_path, monkeypatch):

@@ -89,6 +89,25 @@ def test_the_monitor_follows_each_rank_until_the_end(tiny_job, monkeypatch):
     assert monitor.stop_button.disabled and "this is rank 1" in monitor.logs.text
 
 
+def test_a_run_that_cannot_be_read_does_not_look_alive(tiny_job, monkeypatch):
+    monkeypatch.setattr("trainnb.rundir.lock.is_live", lambda run: True)
+    files = fake_run("run", tiny_job(None), state="running")
+    monitor = trainnb.Run("run").watch()
+    assert monitor.widget
+    wait_for(lambda: ">running<" in monitor.title.value)
+    with monitor._reading:
+        files.path.rename("away")
+    wait_for(lambda: "is not a run directory" in monitor.problem.value)
+    assert ">last seen running<" in monitor.title.value and "3 of 3" in monitor.progress.value
+
+    monkeypatch.setattr("trainnb.rundir.lock.is_live", lambda run: False)
+    RunDir("away").update_status(state="stopped")
+    Path("away").rename("run")
+    monitor._wake.set()
+    wait_for(lambda: not monitor._following)
+    assert ">stopped<" in monitor.title.value and not monitor.problem.value
+
+
 def test_the_preview_counts_what_training_truncates(tiny_job):
     from trainnb.tasks.classify.prepare import prepare
 

@@ -9,6 +9,7 @@ __all__ = ['StopButton', 'Monitor', 'watch']
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,7 @@ class Monitor(View):
     def refresh(self) -> None:
         """Read the run now, and redraw."""
         with self._reading:
+            self._standing.files.require()  # A folder that is gone would read as a run that is starting.
             standing = self._standing.update(1 if self.stop_button.stopping else SLURM_SECONDS)
             self.charts.show([standing.source])
             self.rows.layout.display = None if "Loss" in self.charts.figures else "none"
@@ -82,8 +84,10 @@ class Monitor(View):
                     kept = state, time.monotonic()
                 if ended:
                     break
-                self._standing.files.require()
             except Exception as error:  # Shared storage comes and goes, so keep trying.
+                if self._standing.status:
+                    with suppress(OSError):
+                        self.title.value = sendable(title_html(self._standing, self._name, live=False))
                 self.problem.value, trouble = sendable(error_html(error)), True
             self._wake.wait(10 if trouble else 1)
             self._wake.clear()

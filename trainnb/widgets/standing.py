@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['SLURM_SECONDS', 'is_over', 'Standing', 'state_text', 'facts', 'scores', 'title_html', 'progress_html']
 
-# %% ../../nbs/widgets/standing.ipynb #2ebcaa73
-import time
+# %% ../../nbs/widgets/standing.ipynb #b03e49f1
 from contextlib import suppress
 from html import escape
 from typing import Any
 
 from tqdm import tqdm
 
+from ..api.overview import StatusReader
 from ..api.run import Run
 from ..api.trials import read_record
 from ..cluster.submit.status import Submission, is_active
@@ -36,22 +36,21 @@ class Standing:
     """A run as of the last `update`. Until the first has returned, `status` is empty."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.files = run, RunDir(run.path)
+        self.files = RunDir(run.path)
         self.source = Source(run.path.name, History(self.files.metrics))
         self.status: dict[str, Any] = {}
         self.summary: dict[str, Any] = {}
         self.notices: list[str] = []
         self.ended = False
-        self._asked: tuple[str | None, float] = (None, 0)
+        self._reader = StatusReader(self.files)
 
     def _read_status(self, pause: float) -> tuple[dict[str, Any], bool]:
-        written, (state, when) = self.files.read_status(), self._asked
-        if self.status.get("job_id") and written["state"] == state and time.monotonic() - when < pause:
-            return self.status | {name: written.get(name) for name in ("step", "loss", "activity")}, self.ended
-        self._asked = written["state"], time.monotonic()
-        if is_over(status := self.run.status) and not is_active(self.files):
-            return (status := self.run.status), is_over(status)
-        return status, False
+        if not (reader := self._reader).update(pause, pause if self.status.get("job_id") else 0):
+            return reader.status, self.ended
+        if is_over(reader.status) and not is_active(self.files):
+            reader.update(0, 0)  # Its last word may have come between the two questions.
+            return reader.status, is_over(reader.status)
+        return reader.status, False
 
     def update(self, slurm_seconds: float = SLURM_SECONDS) -> "Standing":
         status, ended = self._read_status(slurm_seconds)  # First, so that an ended run's last lines are read.
