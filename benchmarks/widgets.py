@@ -22,7 +22,7 @@ from trainnb.rundir.files import RunDir
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from lab import Lab, Notebook, jupyterlab  # noqa: E402
 
-PRESETS = ("tnews", "bert-large-two-phase", "ebranchformer-tiny", "gpt-tiny")
+PRESETS = ("tnews", "bert-large-two-phase", "ebranchformer-tiny", "gpt-tiny", "qwen3-8b-sft")
 EDITS = 7
 
 
