@@ -16,6 +16,8 @@ from trainnb.config.presets import resolve_parameters
 from trainnb.config.registry import preset_files
 from trainnb.widgets.editor import checker, files, preview
 from trainnb.widgets.editor.command import papermill_command
+from trainnb.widgets.editor.drafts import Draft
+from trainnb.widgets.editor.editor import static_html
 from trainnb.widgets.editor.state import FormState
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -254,6 +256,12 @@ def test_only_a_run_dir_that_the_user_did_not_give_is_let_go(tiny_job):
         assert form.editor.job == job and form.page.bar["file"] == "job.yaml"
         form.do("type", "seed", "1")
         assert form.editor.job.run_dir == run_dir
+
+
+def test_the_snapshot_does_not_claim_that_a_run_still_runs():
+    for state, shown in {"running": "last seen running", "queued": "last seen queued", "failed": "failed"}.items():
+        checked = preview.Preview(place=preview.Place("run", state))
+        assert f"run ({shown})" in static_html(Draft(trainnb.preset("tnews")), checked, preview.Code(), "")
 
 
 def test_the_picker_lists_a_large_folder_in_part_and_any_name(tmp_path):

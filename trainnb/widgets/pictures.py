@@ -44,7 +44,8 @@ def _png(lines: Sequence[Line]) -> bytes:
 
 
 def _key(entries: Iterable[Line | Source]) -> str:
-    return "".join(f' &nbsp;<span style="color:{escape(one.colour)}">{escape(one.name)}</span>' for one in entries)
+    whole = "display:inline-block;margin:0 6px"  # A line breaks between names, not inside one.
+    return "".join(f' <span style="{whole};color:{escape(one.colour)}">{escape(one.name)}</span>' for one in entries)
 
 
 def _picture(title: str, lines: Sequence[Line], *, legend: bool) -> str:

@@ -168,5 +168,5 @@ class Drafts:
             )
             return Notice(question, "warning", "Discard them and load", lambda: self.load(file, discard=True))
         self.current = self.by_name[draft.name] = draft
-        advice = " Change a setting, and it becomes a new run in a directory of its own." * draft.state.of_run
+        advice = " Change its data or a setting such as Seed, and it becomes a new run." * draft.state.of_run
         return Notice(f"Loaded {file}.{advice}")

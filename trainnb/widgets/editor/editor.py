@@ -33,7 +33,8 @@ def static_html(draft: Draft, preview: Preview, script: Code, layouts: str) -> s
     errors = [
         Finding("error", None, f"{error} What follows leaves that edit out.") for error in draft.state.errors.values()
     ]
-    place = [("run directory", f"{preview.place.path} ({preview.place.state})")] if preview.place.path else []
+    state = "last seen " * (preview.place.state in ("queued", "running")) + str(preview.place.state)
+    place = [("run directory", f"{preview.place.path} ({state})")] if preview.place.path else []
     codes = {
         "DeepSpeed": preview.deepspeed,
         "Batch script": script,
