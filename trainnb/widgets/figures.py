@@ -19,7 +19,7 @@ from .series import Points, Span, extremes, group_size, means, outline, smoothed
 
 # %% ../../nbs/widgets/figures.ipynb #20d0b02f
 Figure = dict[str, Any]
-COLOURS = ("#2f8fdd", "#f08a24", "#35a852", "#e0524d", "#a279d6", "#b5835a", "#e377c2", "#17b3c4")
+COLOURS = ("#2f8fdd", "#f08a24", "#35a852", "#a279d6", "#e0524d", "#b5835a", "#e377c2", "#17b3c4")
 _FIRST = {"learning_rate": "Learning rate", "grad_norm": "Gradient norm"}
 _LAST = {"step_seconds": "Seconds an update", "samples": "Samples an update", "tokens": "Tokens an update"}
 MINOR = ("Tokens/s", *_LAST.values())

@@ -43,7 +43,7 @@ class Palette:
 
     def add(self, name: str) -> None:
         if name not in self.colours:
-            size, wish = len(COLOURS), zlib.crc32(name.encode())
+            size, wish = 4, zlib.crc32(name.encode())  # Four at a time, since the first four differ the most.
             first = len(self._taken) // size * size
             slot = next(slot for k in range(size) if (slot := first + (wish + k) % size) not in self._taken)
             self._taken.add(slot)
