@@ -93,7 +93,8 @@ def test_no_secret_reaches_the_page(monkeypatch, tmp_path):
         "in-a-mapping",
         "in-a-url",
         "after-a-flag",
-        job.hooks.code[:24],
+        "in-the-pickle",
+        job.hooks.code,
     )
     assert [secret for secret in secrets if secret in html] == []
     for rest in ("401 for https://<secret>@example.org", "<secret> has expired", "last words", "hooks.code (left out)"):
