@@ -80,8 +80,7 @@ class Monitor(View):
                     self.problem.value, trouble = "", False
                 state, ended = state_text(self._standing, live=False).partition(" (")[0], self._standing.ended
                 if ended or kept[0] != state or time.monotonic() - kept[1] > 30:
-                    if not kept[0]:  # The snapshot's pictures would take the processor from the first live charts.
-                        self._wake.wait(1)
+                    self._wake.wait(0 if kept[0] else 1)  # The first live charts get the processor before it does.
                     self._keep_static()
                     kept = state, time.monotonic()
                 if ended:
