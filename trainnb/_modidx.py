@@ -1069,6 +1069,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'trainnb/cluster/remote/mirror.py'),
                                                'trainnb.cluster.remote.mirror.copy_changes': ( 'cluster/remote/mirror.html#copy_changes',
                                                                                                'trainnb/cluster/remote/mirror.py'),
+                                               'trainnb.cluster.remote.mirror.is_followed': ( 'cluster/remote/mirror.html#is_followed',
+                                                                                              'trainnb/cluster/remote/mirror.py'),
                                                'trainnb.cluster.remote.mirror.link_mirror': ( 'cluster/remote/mirror.html#link_mirror',
                                                                                               'trainnb/cluster/remote/mirror.py'),
                                                'trainnb.cluster.remote.mirror.mirror_is_active': ( 'cluster/remote/mirror.html#mirror_is_active',

@@ -186,6 +186,18 @@ def test_stop_in_the_monitor_stops_it_and_a_million_steps_are_sent_once(laptop):
     assert "rank 0 is process" in run.logs() and trainnb.Run(far).checkpoints
 
 
+def test_a_run_that_was_missing_for_a_while_is_followed_again(laptop):
+    found = laptop.submit()
+    far, link = far_run(found), RunDir(found["run_dir"]).link
+    assert trainnb.Run(far).wait(600)["state"] == "finished" and json.loads(link.read_text())["active"]
+    away = far.rename(far.with_name("away"))
+    status = laptop.trainnb("status", found["run_dir"])
+    assert status["state"] == "stopped" and "no longer on node1" in status["warning"]
+    away.rename(far)
+    status = laptop.trainnb("status", found["run_dir"])
+    assert status["state"] == "finished" and not status.get("warning") and len(losses(found["run_dir"])) == 10
+
+
 def test_each_trouble_is_named_before_anything_is_queued(laptop, pythons, cluster):
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "other"], check=True)
     config = (laptop.folder / "ssh_config").read_text().splitlines()[0]

@@ -15,6 +15,7 @@ from typing import Any
 
 from ..analysis.logs.run_dir import run_failure
 from .run import job_of
+from ..cluster.remote.mirror import is_followed
 from ..cluster.site.snapshot import Snapshot
 from ..cluster.submit.status import Submission, current_status
 from ..common.errors import TrainnbError
@@ -121,7 +122,7 @@ class OverviewReader:
         """The same object as last time, if nothing has changed."""
         stamps, last = (stamp(*self._job_files), stamp(*self._other_files)), self._last
         unchanged = stamps == self._stamps
-        mirroring = self.files.link.exists() and read_json(self.files.link).get("active")
+        mirroring = self.files.link.exists() and is_followed(read_json(self.files.link))
         if last and unchanged and last.state not in ("queued", "running") and not mirroring:
             return last
         try:
