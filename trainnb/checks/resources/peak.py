@@ -74,9 +74,10 @@ def heap_peak(
     embeddings = 4 * share * count_parameters(takewhile(lambda cost: cost.boundary is None, layers))
     head = tied or 4 * share * layers[-1].parameters * (layers[-1].boundary is None)
     earlier, largest = gradients * accumulates, max(cost.parameters for cost in layers)
+    on_top = max(0, tied - scratch)
     moments = {
         "loss": Memory(gradients=earlier, activations=batch.kept + batch.loss, buffers=scratch),
-        "last block": Memory(gradients=earlier + head, activations=batch.kept + batch.layer),
+        "last block": Memory(gradients=earlier + head, activations=batch.kept + batch.layer, buffers=on_top),
         "first block": Memory(gradients=max(earlier, gradients - embeddings) + tied, activations=batch.layer),
         "embeddings": Memory(gradients=gradients + tied + embeddings * accumulates),
         "step": Memory(gradients=gradients, buffers=_step_bytes(job, counts.trained, largest)),
