@@ -247,6 +247,16 @@ def test_resetting(tiny_job):
     assert form.editor.job == partly
 
 
+def test_resetting_takes_the_presets_model_from_the_present_folder(tmp_path, monkeypatch):
+    name = trainnb.preset("tnews").model
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        (folder / name).mkdir(parents=True)
+        monkeypatch.chdir(folder)
+        form = Form("tnews")
+        form.do("reset_all")
+        assert form.editor.job.model == str(folder / name)
+
+
 def test_only_a_run_dir_that_the_user_did_not_give_is_let_go(tiny_job):
     Path("run").mkdir()
     trainnb.save_job(job := tiny_job("run"), "run/config.yaml")

@@ -9,7 +9,6 @@ __all__ = ['leaves', 'format_value', 'preset_of', 'origin', 'changed', 'job_fact
 import json
 import re
 from collections.abc import Iterable
-from functools import cache
 from typing import Any
 
 from .fields import walk
@@ -41,12 +40,9 @@ def _inside(value: Any) -> str:
     return format_value(value) if plain else json.dumps(value, ensure_ascii=False)
 
 # %% ../../nbs/config/display.ipynb #528a0367
-_shipped = cache(load_preset)
-
-
 def preset_of(job: Job) -> Job | None:
     """The preset that `job` began as, if this trainnb has it and the task is still the same."""
-    start = _shipped(job.preset) if job.preset in preset_files() else None
+    start = load_preset(job.preset) if job.preset in preset_files() else None
     return start if start and start.task.kind == job.task.kind else None
 
 
