@@ -392,3 +392,16 @@ def test_a_split_language_model_takes_a_loss_an_optimizer_and_layer_decay(kind, 
     assert_same_training(
         trainnb.train(split), trainnb.train(trainnb.change(job, run_dir=tmp_path / "one", processes=1))
     )
+
+
+def test_the_status_says_training_again_once_an_evaluation_is_over(tiny_job, tmp_path):
+    class Reading(trainnb.Hooks):
+        name, version = "reading", 1
+
+        def loss(self, logits, labels):
+            if torch.is_grad_enabled():
+                assert trainnb.Run(self.job.run_dir).status["activity"] == "training"
+            return F.cross_entropy(logits, labels, reduction="none")
+
+    job = tiny_job(tmp_path / "run", {"checkpoints.monitor": None}, eval_every=2, checkpoint_every=0)
+    assert trainnb.train(Reading.attach(job)).status["state"] == "finished"

@@ -205,6 +205,8 @@ def _between_updates(trainer: Trainer, *, save: bool = False) -> bool:
     save = save or trainer.done or step == phase.end or is_due(phase.job.checkpoint_every, phase, step)
     if save or among_best:
         _save(trainer, score, resumable=save or not job.checkpoints.best_weights_only)
+    if due:  # A heartbeat may not come before the next evaluation.
+        trainer.logger.write_status(activity="training")
     return due or save
 
 
