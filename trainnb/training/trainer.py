@@ -209,7 +209,7 @@ def _between_updates(trainer: Trainer, *, save: bool = False) -> bool:
         trainer.logger.write_status(activity="training")
     return due or save
 
-
+# %% ../../nbs/training/trainer.ipynb #7c1be4a9
 def _require_monitored(job: Job, validation: Evaluation) -> None:
     monitor, scores = job.checkpoints.monitor, validation.scores
     if job.monitors_own_score and scores and monitor not in scores:
