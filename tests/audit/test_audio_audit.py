@@ -1,7 +1,7 @@
 """What `check` says about speech that decodes well, for both speech tasks."""
 
 import json
-import tarfile
+import subprocess
 
 import numpy as np
 import pytest
@@ -147,8 +147,8 @@ def test_clean_corpora_get_no_warning(check, shared, corpus, tmp_path_factory):
     data, overrides = shared / "data/speech" / corpus, None
     if corpus == "fsdd":
         if not (root := tmp_path_factory.getbasetemp() / "digits").exists():
-            with tarfile.open(data / "recordings.tar.gz") as archive:
-                archive.extractall(root, filter="data")
+            root.mkdir()
+            subprocess.run(["tar", "-xf", data / "recordings.tar.gz", "-C", root], check=True)
         overrides = {"task.clips_root": str(root)}
     assert not check(data, overrides) and not check(data, overrides, max_steps=0)
 
